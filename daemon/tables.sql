@@ -1,0 +1,92 @@
+-- The tables under the views. They are private and may change by migration.
+--
+-- Each process numbers its own records, sites, frames and so on. Ingest adds
+-- process * 10^12 to every column named id, *_id or *_ids, so one column is enough to join on.
+-- There are no primary keys: they double the cost of ingest and speed up no query.
+
+CREATE SCHEMA raw;
+
+-- Every format keeps this table and its first column, so any release can tell what it has.
+CREATE TABLE raw.run (format_version INTEGER, written_by VARCHAR, name VARCHAR, started TIMESTAMP);
+
+CREATE TABLE raw.processes (
+    process INTEGER, uid VARCHAR, host VARCHAR, pid INTEGER, rank INTEGER, role VARCHAR,
+    command VARCHAR, probe VARCHAR, python VARCHAR, torch VARCHAR,
+    started TIMESTAMP, ended TIMESTAMP, state VARCHAR, failure VARCHAR,
+    -- Watermarks, committed with the rows that they cover.
+    next_record BIGINT, next_event BIGINT, last_step BIGINT, lost_events BIGINT
+);
+
+CREATE TABLE raw.gaps (
+    process INTEGER, first_id BIGINT, last_id BIGINT, first_step BIGINT, last_step BIGINT,
+    reason VARCHAR
+);
+
+-- From the record ring.
+
+CREATE TABLE raw.ops (
+    id BIGINT, step BIGINT, site_id BIGINT, layout_id BIGINT, node_id BIGINT, output INTEGER,
+    has_nan BOOLEAN, has_inf BOOLEAN, born_nan BOOLEAN, born_inf BOOLEAN,
+    nan_count BIGINT, inf_count BIGINT, min DOUBLE, max DOUBLE, mean DOUBLE, norm DOUBLE,
+    input0_id BIGINT, input1_id BIGINT, input2_id BIGINT, input3_id BIGINT
+);
+CREATE TABLE raw.more_inputs (owner_id BIGINT, position INTEGER, target_id BIGINT);
+
+CREATE TABLE raw.nodes (
+    id BIGINT, step BIGINT, site_id BIGINT, forward_id BIGINT, parameter_id BIGINT,
+    input0_id BIGINT, input1_id BIGINT, input2_id BIGINT, input3_id BIGINT
+);
+CREATE TABLE raw.more_links (owner_id BIGINT, position INTEGER, target_id BIGINT);
+
+CREATE TABLE raw.gradients (
+    id BIGINT, step BIGINT, parameter_id BIGINT,
+    weight_norm DOUBLE, weight_nan_count BIGINT, weight_inf_count BIGINT,
+    grad_norm DOUBLE, grad_nan_count BIGINT, grad_inf_count BIGINT,
+    clipped_norm DOUBLE, clipped_nan_count BIGINT, clipped_inf_count BIGINT
+);
+
+CREATE TABLE raw.steps (
+    id BIGINT, step BIGINT, site_id BIGINT, loss DOUBLE, learning_rate DOUBLE, time TIMESTAMP,
+    skipped BOOLEAN
+);
+
+-- From the evidence ring: what records refer to.
+
+CREATE TABLE raw.frames (
+    id BIGINT, file VARCHAR, line INTEGER, function VARCHAR, source VARCHAR,
+    first_column INTEGER, end_column INTEGER, is_user BOOLEAN
+);
+CREATE TABLE raw.sites (
+    id BIGINT, phase VARCHAR, op VARCHAR, node VARCHAR, forward_op VARCHAR,
+    model VARCHAR, module VARCHAR, name VARCHAR,
+    frame_id BIGINT, -- the source location
+    via VARCHAR, -- the library function that the location's line called
+    stack_ids BIGINT[] -- innermost first
+);
+CREATE TABLE raw.layouts (id BIGINT, shape BIGINT[], dtype VARCHAR, device VARCHAR);
+CREATE TABLE raw.parameters (
+    id BIGINT, model VARCHAR, name VARCHAR, shape BIGINT[], dtype VARCHAR, elements BIGINT
+);
+
+-- From the evidence ring: what the diagnosis is made of. It stands without the record ring.
+
+CREATE TABLE raw.incidents (
+    id BIGINT, kind VARCHAR, step BIGINT, site_id BIGINT, next_record_id BIGINT, time TIMESTAMP,
+    message VARCHAR, details JSON
+);
+CREATE TABLE raw.warnings (
+    id BIGINT, code VARCHAR, step BIGINT, site_id BIGINT, message VARCHAR, details JSON
+);
+-- The births that reached an incident or a warning, each with the path that it took.
+CREATE TABLE raw.causes (
+    finding_id BIGINT, birth_id BIGINT, op_ids BIGINT[], site_ids BIGINT[], steps BIGINT[],
+    inferred BOOLEAN[]
+);
+CREATE TABLE raw.births (
+    id BIGINT, step BIGINT, site_id BIGINT, kind VARCHAR, provenance VARCHAR,
+    created_id BIGINT, -- orders births: uninitialised memory is older than its discovery
+    input_ids BIGINT[], details JSON
+);
+CREATE TABLE raw.operands (birth_id BIGINT, arrays BLOB, not_kept VARCHAR);
+-- What became of the non-finite values born at a site.
+CREATE TABLE raw.fates (birth_site_id BIGINT, fate VARCHAR, site_id BIGINT);

@@ -1,0 +1,3 @@
+from nandbg._cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,134 @@
+"""Opening a trace file, and running a client's SQL on it so that it can do no damage."""
+
+import contextlib
+import datetime
+import decimal
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from nandbg import __version__
+from nandbg._errors import NandbgError, reason_of
+from nandbg._sql import Rows
+
+FORMAT_VERSION = 1
+TIME_LIMIT = 60.0
+MAX_ROWS = 1_000_000
+
+# These stop accidents. They are not a sandbox.
+_GUARDS: dict[str, Any] = {
+    "enable_external_access": False,
+    "autoinstall_known_extensions": False,
+    "lock_configuration": True,
+}
+_WRITER: dict[str, Any] = {
+    "storage_compatibility_version": "v1.4.0",  # or 1.x clients cannot open the file
+    "memory_limit": "512MB",
+    "threads": 1,  # the other cores belong to the training run
+}
+_READING_STATEMENTS = {"SELECT", "EXPLAIN", "PRAGMA", "MULTI"}  # PIVOT is a MULTI
+
+
+class Locked(NandbgError):
+    """Another process holds the file."""
+
+
+def open_trace(path: Path, *, write: bool = False) -> duckdb.DuckDBPyConnection:
+    """Open an existing trace, and check that this release can read it."""
+    _check_header(path)
+    connection = connect(path, write=write)
+    try:
+        [(version, written_by)] = connection.execute(
+            "SELECT format_version, written_by FROM raw.run"
+        ).fetchall()
+    except (duckdb.Error, ValueError):
+        connection.close()
+        raise NandbgError(f"{path} is a DuckDB file, but not a nandbg trace.") from None
+    if version > FORMAT_VERSION:
+        connection.close()
+        raise NandbgError(
+            f"{path} has trace format {version} (from nandbg {written_by}), and nandbg "
+            f"{__version__} reads formats up to {FORMAT_VERSION}. Upgrade nandbg to open it."
+        )
+    return connection
+
+
+def connect(path: Path, *, write: bool) -> duckdb.DuckDBPyConnection:
+    config = {**(_WRITER if write else {"memory_limit": "2GB"}), **_GUARDS}
+    try:
+        return duckdb.connect(str(path), read_only=not write, config=config)
+    except duckdb.Error as error:
+        if "lock" in str(error).replace(str(path), "").lower():
+            raise Locked(f"{path} is held open by another program. Close it there.") from None
+        raise NandbgError(f"cannot open {path}, which may be damaged: {error}") from None
+
+
+def _check_header(path: Path) -> None:
+    # DuckDB would open a CSV or SQLite file too. Closing this handle drops the process's lock
+    # on the file, so it must come before the connection.
+    try:
+        with path.open("rb") as file:
+            magic = file.read(12)[8:]
+    except OSError as error:
+        raise NandbgError(f"cannot read {path}: {reason_of(error)}.") from None
+    if magic != b"DUCK":
+        raise NandbgError(f"{path} is not a nandbg trace. Traces are the .duckdb files in a store.")
+
+
+def run_read_only(
+    cursor: duckdb.DuckDBPyConnection, statement: str, parameters: Sequence[Any]
+) -> Rows:
+    timer = threading.Timer(TIME_LIMIT, cursor.interrupt)
+    timer.start()
+    try:
+        _check_reads_only(cursor, statement)
+        cursor.execute("BEGIN TRANSACTION READ ONLY")
+        result = cursor.execute(statement, parameters)
+        columns = [column[0] for column in result.description or []]
+        rows = result.fetchmany(MAX_ROWS + 1)
+    except duckdb.InterruptException:
+        raise NandbgError(f"the query was stopped. The time limit is {TIME_LIMIT:g} s.") from None
+    except duckdb.Error as error:
+        raise NandbgError(str(error).strip()) from None
+    except RuntimeError as error:  # how DuckDB reports Ctrl-C
+        raise (error.__cause__ or KeyboardInterrupt()) from None
+    finally:
+        timer.cancel()
+        with contextlib.suppress(duckdb.Error):
+            cursor.execute("ROLLBACK")
+    if len(rows) > MAX_ROWS:
+        raise NandbgError(
+            f"the answer has more than {MAX_ROWS:,} rows. Add a LIMIT, or open the finished "
+            "run's file in DuckDB."
+        )
+    return Rows(columns, [[_plain(value) for value in row] for row in rows])
+
+
+def _check_reads_only(cursor: duckdb.DuckDBPyConnection, text: str) -> None:
+    statements = cursor.extract_statements(text)
+    if len(statements) != 1:
+        raise NandbgError(f"give one SQL statement at a time, not {len(statements)}.")
+    if statements[0].type.name not in _READING_STATEMENTS:
+        raise NandbgError("a trace is read-only: only statements that read it are allowed.")
+
+
+def _plain(value: Any) -> Any:
+    """The same value from a file and from the daemon, in types that msgpack and JSON carry."""
+    if value is None or isinstance(value, bool | float | str):
+        return value
+    if isinstance(value, int):
+        return value if -(2**63) <= value < 2**64 else str(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, decimal.Decimal):
+        return float(value)
+    if isinstance(value, bytes):
+        return value.hex()
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ", "milliseconds")
+    return str(value)

@@ -1,0 +1,31 @@
+"""The one interface through which everything above the store reads a trace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A result. Values are None, bool, int, float, str, or lists and dicts of those."""
+
+    columns: list[str]
+    rows: list[list[Any]]
+
+    def dicts(self) -> list[dict[str, Any]]:
+        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
+
+    def first(self) -> dict[str, Any] | None:
+        return dict(zip(self.columns, self.rows[0], strict=True)) if self.rows else None
+
+
+class Source(Protocol):
+    """A run, finished or live."""
+
+    def sql(self, statement: str, parameters: Sequence[Any] = ()) -> Rows:
+        """Run one read-only statement with `?` placeholders, or raise NandbgError."""
+
+
+def id_list(ids: Sequence[int] | set[int]) -> str:
+    """Ids for `IN (...)`. DuckDB skips row groups for literals, but not for a list parameter."""
+    return ", ".join(str(int(one)) for one in sorted(ids)) or "NULL"

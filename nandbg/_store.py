@@ -1,0 +1,109 @@
+"""Where things lie in a store: one DuckDB file per run, the rings, and the daemon's files."""
+
+import hashlib
+import os
+import re
+import stat
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from nandbg._errors import NandbgError, reason_of
+
+_MAX_SOCKET_PATH = 100  # sun_path holds 107 bytes on Linux and 103 on macOS
+_STAMP = "%Y%m%d-%H%M%S-%f"
+_RUN_ID = re.compile(r"(?P<slug>[\w.-]+)-(?P<stamp>\d{8}-\d{6}-\d{6})")
+
+
+def slug_of(name: str) -> str:
+    """The part of a run's name that is safe in a file name."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", name)[:60].strip(".-") or "run"
+
+
+def new_run_id(name: str) -> str:
+    """The run's file stem. It holds the start time, so runs sort without being opened."""
+    return f"{slug_of(name)}-{datetime.now(UTC):{_STAMP}}"
+
+
+def is_run_id(text: object) -> bool:
+    return isinstance(text, str) and _RUN_ID.fullmatch(text) is not None
+
+
+def _start_stamp(path: Path) -> str:
+    if found := _RUN_ID.fullmatch(path.stem):
+        return found["stamp"]
+    return f"{datetime.fromtimestamp(path.lstat().st_mtime, UTC):{_STAMP}}"
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    @classmethod
+    def at(cls, folder: str | os.PathLike[str] | None = None) -> "Store":
+        """The given folder, else NANDBG_DIR, else ./.nandbg."""
+        chosen = folder or os.environ.get("NANDBG_DIR") or ".nandbg"
+        return cls(Path(os.path.realpath(os.path.expanduser(chosen))))
+
+    @property
+    def ring_folder(self) -> Path:
+        return self.folder / "rings"
+
+    @property
+    def lock(self) -> Path:
+        return self.folder / "daemon.lock"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "daemon.log"
+
+    def create(self) -> None:
+        try:
+            is_new = not self.folder.exists()
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.ring_folder.mkdir(mode=0o700, exist_ok=True)
+            self.lock.touch(mode=0o600)
+            if is_new:  # an existing folder may hold files that the user wants in git
+                (self.folder / ".gitignore").write_text("*\n")
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else reason_of(error)
+            raise NandbgError(
+                f"cannot write to the store {self.folder}: {cause}. "
+                "Set NANDBG_DIR to a folder that you can write to."
+            ) from None
+
+    def socket(self) -> Path:
+        """In the store where the path fits a Unix socket, else in a private temporary folder."""
+        inside = self.folder / "daemon.sock"
+        if len(os.fsencode(inside)) <= _MAX_SOCKET_PATH and str(inside).isprintable():
+            return inside
+        folder = Path(f"/tmp/nandbg-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o77:
+            raise NandbgError(
+                f"{folder} is not private to you, so the daemon's socket cannot go there. "
+                "Remove it, or choose a store with a shorter path."
+            )
+        return folder / f"{hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:24]}.sock"
+
+    def trace(self, run_id: str) -> Path:
+        return self.folder / f"{run_id}.duckdb"
+
+    def ring(self, run_id: str, uid: str) -> Path:
+        return self.ring_folder / f"{run_id}.{uid}.ring"
+
+    def rings(self, run_id: str | None = None) -> list[Path]:
+        """The rings of processes that are alive, or dead with records still to be stored."""
+        rings = sorted(self.ring_folder.glob("*.ring"))
+        return [ring for ring in rings if run_id in (None, run_id_of(ring))]
+
+    def traces(self) -> list[Path]:
+        """Every run's file, latest first, counting those that so far have only a ring."""
+        pending = {self.trace(run_id_of(ring)) for ring in self.rings()}
+        paths = set(self.folder.glob("*.duckdb")) | {p for p in pending if is_run_id(p.stem)}
+        return sorted(paths, key=_start_stamp, reverse=True)
+
+
+def run_id_of(ring: Path) -> str:
+    return ring.name.rsplit(".", 2)[0]

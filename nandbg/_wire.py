@@ -1,0 +1,50 @@
+"""The versioned msgpack envelope around every message to or from the daemon."""
+
+from typing import Any
+
+import msgpack
+
+from nandbg import __version__
+from nandbg._errors import NandbgError
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 64 * 2**20
+
+Message = dict[str, Any]
+
+
+class BadMessage(NandbgError):
+    pass
+
+
+def pack(value: object) -> bytes:
+    # File names and exception messages may hold lone surrogates, which UTF-8 cannot.
+    packed: bytes = msgpack.packb(value, unicode_errors="backslashreplace")
+    return packed
+
+
+def encode(type: str, **fields: Any) -> bytes:
+    return pack({"version": VERSION, "release": __version__, "type": type, **fields})
+
+
+def decode(data: bytes) -> Message:
+    try:
+        message = msgpack.unpackb(data)
+    except (ValueError, msgpack.UnpackException) as error:
+        raise BadMessage(f"a message is not valid msgpack: {type(error).__name__}") from None
+    if not isinstance(message, dict) or not isinstance(message.get("type"), str):
+        raise BadMessage("a message has no type")
+    if message.get("version") != VERSION:
+        raise BadMessage(
+            f"nandbg {message.get('release')!s:.20} (protocol {message.get('version')!s:.20}) "
+            f"cannot talk to nandbg {__version__} (protocol {VERSION}). "
+            "Run `nandbg daemon stop`, and use one version for both."
+        )
+    return message
+
+
+def field(message: Message, name: str, kind: type) -> Any:
+    value = message.get(name)
+    if not isinstance(value, kind):
+        raise BadMessage(f"a message's {name!r} is missing or not of type {kind.__name__}")
+    return value
