@@ -1,0 +1,85 @@
+"""What a run has and lacks: its steps, ranks and ids, and the stretches that were lost."""
+
+from typing import Any
+
+from nandbg._errors import NandbgError
+from nandbg._output import plural
+from nandbg._sql import Source
+from nandbg.repl._filters import Scope
+from nandbg.repl._mistakes import listed
+
+_IDS_PER_PROCESS = 10**12
+_GAPS_SHOWN = 3
+_ALL_STEPS = """
+    SELECT step FROM ops UNION ALL SELECT step FROM steps UNION ALL SELECT step FROM gradients
+    UNION ALL SELECT unnest([first_step, last_step]) FROM gaps"""
+
+
+def gap_notice(source: Source, scope: Scope) -> str | None:
+    """What is missing from the steps in question. A gap with no known step could be anywhere."""
+    gaps = source.sql(
+        """SELECT reason, min(first_step) AS first, max(last_step) AS last, sum(records) AS records
+        FROM gaps
+        WHERE coalesce(last_step >= ?::DOUBLE, true) AND coalesce(first_step <= ?::DOUBLE, true)
+            AND coalesce(rank = ?::BIGINT, true)
+        GROUP BY reason ORDER BY first, reason""",
+        [str(scope.first), str(scope.last), scope.rank],
+    ).dicts()
+    return listed([_gap_words(gap) for gap in gaps], "and", _GAPS_SHOWN) if gaps else None
+
+
+def _gap_words(gap: dict[str, Any]) -> str:
+    first, last = gap["first"], gap["last"]
+    steps = "the run" if first is None or last is None else span("step", first, last)
+    return f"{plural(gap['records'] or 0, 'record')} missing from {steps} ({gap['reason']})"
+
+
+def span(noun: str, first: int, last: int) -> str:
+    return f"{noun} {first}" if first == last else f"{noun}s {first} to {last}"
+
+
+def check_rank(source: Source, scope: Scope) -> None:
+    if scope.rank is None:
+        return
+    found = source.sql("SELECT DISTINCT rank FROM processes WHERE rank IS NOT NULL ORDER BY rank")
+    ranks = [str(rank) for [rank] in found.rows]
+    if str(scope.rank) not in ranks:
+        has = f"rank{'s' * (len(ranks) > 1)} {listed(ranks, 'and', 8)}" if ranks else "no ranks"
+        raise NandbgError(f"there is no rank {scope.rank}. This run has {has}.")
+
+
+def check_steps(source: Source, scope: Scope) -> None:
+    """This reads every step, so it is for empty answers only."""
+    if not scope.limits_steps:
+        return
+    [[first, last, inside, below, above]] = source.sql(
+        f"""SELECT min(step), max(step), count(*) FILTER ({scope.steps_sql}),
+            max(step) FILTER (step < ?::DOUBLE), min(step) FILTER (step > ?::DOUBLE)
+        FROM ({_ALL_STEPS})""",
+        [str(scope.first), str(scope.last)],
+    ).rows
+    if inside:
+        return
+    between_two = below is not None and above is not None
+    if between_two and gap_notice(source, scope):
+        return
+    wanted = f"step {scope.first}" if scope.first == scope.last else f"step {scope.steps_words}"
+    has = "recorded nothing" if first is None else f"has {span('step', first, last)}"
+    nearest = f", and the nearest are {below} and {above}" if between_two else ""
+    raise NandbgError(f"there is no {wanted}. This run {has}{nearest}.")
+
+
+def unknown_id(source: Source, id: int) -> NandbgError:
+    lost = source.sql(
+        f"""SELECT reason, first_step AS first, last_step AS last, records FROM gaps
+        WHERE {id} BETWEEN first_id AND last_id"""
+    ).first()
+    if lost:
+        return NandbgError(f"id {id} is among the {_gap_words(lost)}.")
+    ranges = source.sql(
+        f"""SELECT min(id), max(id) FROM (SELECT id FROM ops UNION ALL SELECT id FROM nodes)
+        GROUP BY id // {_IDS_PER_PROCESS} ORDER BY 1"""
+    ).rows
+    spans = listed([f"{first} to {last}" for first, last in ranges], "and", 4)
+    has = f"Their ids lie in {spans}, and not every number is used" if ranges else "It has none"
+    return NandbgError(f"this run has no op or autograd node with id {id}. {has}.")

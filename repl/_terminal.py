@@ -1,0 +1,32 @@
+"""Writing to the user: safely, and in colour only where that is wanted."""
+
+import os
+import re
+import sys
+from typing import TextIO
+
+from nandbg._output import printable
+
+_NON_FINITE = re.compile(r"(?<![\w./-])(?:NaN|-?Inf)(?![\w/]|\.\w)")
+_RED = "\x1b[31m{}\x1b[0m"
+
+
+def has_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def print_text(text: str) -> None:
+    """An answer for a reader, with NaN and Inf marked."""
+    text = printable(text)
+    if has_colour(sys.stdout):
+        text = _NON_FINITE.sub(lambda found: _RED.format(found[0]), text)
+    print(text, flush=True)
+
+
+def print_notice(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_error(message: str) -> None:
+    label = _RED.format("error:") if has_colour(sys.stderr) else "error:"
+    print(label, printable(message), file=sys.stderr, flush=True)
