@@ -50,7 +50,8 @@ def _held(op: Row) -> str:
 
 def _card(headline: str, row: Row, facts: dict[str, str | None]) -> str:
     lines = [(label, text) for label, text in facts.items() if text]
-    for depth, frame in enumerate(row.get("stack") or []):
+    stack = row.get("stack") or []
+    for depth, frame in enumerate(stack if len(stack) > 1 else []):  # one frame is the location
         place = f"{short_path(frame['file'])}:{frame['line']} in {frame['function']}"
         lines.append(("" if depth else "stack", place))
         if frame["source"]:

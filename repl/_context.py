@@ -6,6 +6,7 @@ from pathlib import Path
 from nandbg._runs import OpenRun, find_run
 from nandbg._sql import Rows
 from nandbg._store import Store
+from nandbg.repl._interruptible import InterruptibleRun
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Context:
 
     def open(self) -> OpenRun:
         self.path = self.path or find_run(self.store, self.run)
-        return OpenRun(self.path)
+        return InterruptibleRun(self.path)
 
 
 @dataclass

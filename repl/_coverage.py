@@ -81,5 +81,5 @@ def unknown_id(source: Source, id: int) -> NandbgError:
         GROUP BY id // {_IDS_PER_PROCESS} ORDER BY 1"""
     ).rows
     spans = listed([f"{first} to {last}" for first, last in ranges], "and", 4)
-    has = f"Their ids lie in {spans}, and not every number is used" if ranges else "It has none"
+    has = f"Ids run from {spans}, with holes" if ranges else "It has none"
     return NandbgError(f"this run has no op or autograd node with id {id}. {has}.")

@@ -35,6 +35,7 @@ def nothing_found(selection: Selection) -> str:
     else:
         head = f"no {noun} held {kind.words}"
     others = [one for one in selection.filters if one is not kind]
+    others.sort(key=lambda one: one.rule == "where")
     words = [f"with {one.words}" if one.rule in _NON_FINITE else one.words for one in others]
     if len(stages := selection.subject.stages) == 1:
         words.insert(0, "before clipping" if stages[0] == "grad" else "after clipping")
@@ -112,8 +113,9 @@ def _other_kinds(selection: Selection, kind: Filter | None) -> Iterator[tuple[Fi
         return
     subject = selection.subject
     for other in KIND_NAMES.keys() - set(kind.values):
-        words = f"{KIND_NAMES[other]} was born" if kind.rule == "producing" else None
-        yield non_finite(subject, kind.rule, [other]), words or f"one held {KIND_NAMES[other]}"
+        name = KIND_NAMES[other]
+        words = f"{name} was born" if kind.rule == "producing" else f"one held {name}"
+        yield non_finite(subject, kind.rule, [other]), words
     if kind.rule == "producing":
         yield non_finite(subject, "holding", list(kind.values)), "one born elsewhere was passed on"
 

@@ -19,12 +19,13 @@ class Session:
         """Print the answer to one sentence or SQL statement, or raise NandbgError."""
         text = without_comments(text)
         try:
-            answer = self._answer(text)
+            self._print(self._answer(text))
         except Mistake as mistake:
             raise NandbgError(printable(mistake.shown_in(text))) from None
         except NandbgError as error:  # it may quote the trace
             raise NandbgError(printable(str(error))) from None
-        self._print(answer)
+        except RecursionError:
+            raise NandbgError("the answer's values nest too deeply to show.") from None
 
     def _answer(self, text: str) -> Answer:
         if not text:

@@ -42,7 +42,7 @@ ERRORS = [
     ("graph at step -1", "no step -1"),
     ("ops at step 1 at step 2", "between steps"),
     ("ops on rank 4", "no rank 4. This run has ranks 0 and 1."),
-    ("show 999", "id 999. Their ids lie in 1 to 309 and 1000000000001 to"),
+    ("show 999", "id 999. Ids run from 1 to 309 and 1000000000001 to"),
     ("consumers of 999", "id 999"),
     ("inputs of 206", "is an autograd node"),
     ("first op producing", "ends too early"),
@@ -54,6 +54,7 @@ ERRORS = [
     ("  -- only a comment", "empty"),
     ("ops " * 600, "at most 2,000"),
     ("ops where " + "(" * 500, "nest at most"),
+    ("select " + "[" * 900 + "1" + "]" * 900, "nest too deeply"),
     ("ops named \x1b[2J", "not printable"),
     ("select '\udcff'", "not text"),
 ]

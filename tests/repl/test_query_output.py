@@ -34,6 +34,10 @@ def test_tables_fit_80_columns(ask, sentence):
     assert max(map(len, ask(sentence).out.splitlines())) <= 80
 
 
+def test_show_lists_the_callers(ask):
+    assert "train.py:50 in main" in ask("show 204").out
+
+
 def test_a_table_shows_the_column_that_was_asked_about(ask):
     assert "mean" in ask("top 3 ops by mean").out.splitlines()[0].split()
 
