@@ -87,6 +87,6 @@ CREATE TABLE raw.births (
     created_id BIGINT, -- orders births: uninitialised memory is older than its discovery
     input_ids BIGINT[], details JSON
 );
-CREATE TABLE raw.operands (birth_id BIGINT, arrays BLOB, not_kept VARCHAR);
+CREATE TABLE raw.operands (birth_id BIGINT, packed_call BLOB, not_kept VARCHAR);
 -- What became of the non-finite values born at a site.
 CREATE TABLE raw.fates (birth_site_id BIGINT, fate VARCHAR, site_id BIGINT);

@@ -26,10 +26,6 @@ class DaemonUnavailable(NandbgError):
     pass
 
 
-class RunClosed(NandbgError):
-    """The daemon does not hold the run, so its file is the place to read it."""
-
-
 def is_listening(store: Store) -> bool:
     try:
         with socket.socket(socket.AF_UNIX) as probe:
@@ -135,5 +131,5 @@ class Client:
 
 def _checked(reply: _wire.Message) -> _wire.Message:
     if reply["type"] == "error":
-        raise (RunClosed if reply.get("closed") else NandbgError)(reply.get("message"))
+        raise (_wire.RunClosed if reply.get("closed") else NandbgError)(reply.get("message"))
     return reply

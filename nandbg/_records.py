@@ -5,12 +5,14 @@ struct. A record's id is its position in the ring; 0 means "none".
 """
 
 import struct
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
 
 SIZE = 96
 INLINE_INPUTS = 4
+MAX_INPUTS = 16384
 UNKNOWN_COUNT = 0xFFFFFFFF
 
 HAS_NAN, HAS_INF, BORN_NAN, BORN_INF = 1, 2, 4, 8
@@ -51,5 +53,16 @@ SKIPPED, HAS_LOSS, HAS_LEARNING_RATE = 1, 2, 4
 
 pack_value = struct.Struct("<BBHIIIqII4d4Q").pack
 pack_node = struct.Struct("<BBHIIIqQ32x4Q").pack
-pack_more = struct.Struct("<BxH8xIq40x4Q").pack
+pack_parameter = struct.Struct("<B3xI8xq9d").pack
 pack_step = struct.Struct("<BB2xI8xq3d48x").pack
+_pack_more = struct.Struct("<BxH8xIq40x4Q").pack
+
+
+def pack_continuations(kind: Kind, step: int, inputs: Sequence[int]) -> bytes:
+    """The records that follow one whose inputs do not fit inline."""
+    padded = (*inputs[:MAX_INPUTS], *(0,) * INLINE_INPUTS)
+    starts = range(INLINE_INPUTS, len(padded) - INLINE_INPUTS, INLINE_INPUTS)
+    return b"".join(
+        _pack_more(kind, start, distance, step, *padded[start : start + INLINE_INPUTS])
+        for distance, start in enumerate(starts, 1)
+    )

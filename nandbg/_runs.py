@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from nandbg._client import Client, DaemonUnavailable, RunClosed
+from nandbg._client import Client, DaemonUnavailable, is_listening
 from nandbg._errors import NandbgError
 from nandbg._sql import Rows
 from nandbg._store import Store, slug_of
+from nandbg._wire import RunClosed
 
 if TYPE_CHECKING:
     import duckdb
@@ -47,18 +48,22 @@ class OpenRun:
 
         # The file passes between the daemon and its readers when a run starts or ends.
         deadline = time.monotonic() + _HANDOVER_SECONDS
+        daemon_may_hold_it = self._daemon is not None
         while self._file is None:
             trouble: NandbgError | None = None
-            if self._store.rings(self.path.stem):
+            if daemon_may_hold_it or self._store.rings(self.path.stem):
                 try:
                     return self._ask_daemon(statement, parameters)
-                except (RunClosed, DaemonUnavailable) as error:
+                except RunClosed:
+                    pass
+                except DaemonUnavailable as error:
                     trouble = error
             try:
                 self._file = open_trace(self.path)
             except Locked as error:
                 if time.monotonic() > deadline:
                     raise trouble or error from None
+                daemon_may_hold_it = is_listening(self._store)
                 time.sleep(0.05)
             except NandbgError as error:
                 raise trouble or error from None

@@ -29,7 +29,7 @@ def is_run_id(text: object) -> bool:
     return isinstance(text, str) and _RUN_ID.fullmatch(text) is not None
 
 
-def _start_stamp(path: Path) -> str:
+def start_stamp(path: Path) -> str:
     if found := _RUN_ID.fullmatch(path.stem):
         return found["stamp"]
     return f"{datetime.fromtimestamp(path.lstat().st_mtime, UTC):{_STAMP}}"
@@ -102,7 +102,7 @@ class Store:
         """Every run's file, latest first, counting those that so far have only a ring."""
         pending = {self.trace(run_id_of(ring)) for ring in self.rings()}
         paths = set(self.folder.glob("*.duckdb")) | {p for p in pending if is_run_id(p.stem)}
-        return sorted(paths, key=_start_stamp, reverse=True)
+        return sorted(paths, key=start_stamp, reverse=True)
 
 
 def run_id_of(ring: Path) -> str:

@@ -17,6 +17,10 @@ class BadMessage(NandbgError):
     pass
 
 
+class RunClosed(NandbgError):
+    """The daemon does not hold the run, so its file is the place to read it."""
+
+
 def pack(value: object) -> bytes:
     # File names and exception messages may hold lone surrogates, which UTF-8 cannot.
     packed: bytes = msgpack.packb(value, unicode_errors="backslashreplace")
@@ -48,3 +52,7 @@ def field(message: Message, name: str, kind: type) -> Any:
     if not isinstance(value, kind):
         raise BadMessage(f"a message's {name!r} is missing or not of type {kind.__name__}")
     return value
+
+
+def encode_error(request: int | None, error: Exception) -> bytes:
+    return encode("error", request=request, message=str(error), closed=isinstance(error, RunClosed))

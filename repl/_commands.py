@@ -55,10 +55,10 @@ def _path(context: Context, _: Node) -> Answer:
 
 
 def _dismissed(context: Context, _: Node) -> Answer:
-    from nandbg._diagnosis import commands
+    from nandbg._diagnosis.dismissed import dismissed
 
     with context.open() as source:
-        return Answer(commands.dismissed(source), instead="no birth was dismissed")
+        return Answer(dismissed(source), instead="no birth was dismissed")
 
 
 def _runs(context: Context, _: Node) -> Answer:

@@ -1,0 +1,137 @@
+"""Bulk-loading fixed-width records, a NumPy column at a time.
+
+DuckDB reads a NumPy NaN as NULL. That suits an op's statistics, where NaN means "not measured".
+A loss or a gradient norm can really be NaN, so those are restored in the INSERT.
+"""
+
+from typing import Any
+
+import duckdb
+import numpy as np
+from numpy.typing import NDArray
+
+from nandbg import _records
+from nandbg._records import INLINE_INPUTS, UNKNOWN_COUNT, Kind
+
+Records = NDArray[np.void]
+Ids = NDArray[np.int64]
+Columns = dict[str, NDArray[Any]]
+
+_MOMENTS = ("weight", "grad", "clipped")
+
+
+def load_records(
+    connection: duckdb.DuckDBPyConnection, records: Records, first: int, base: int
+) -> None:
+    ids = np.arange(first, first + len(records), dtype=np.int64)
+    kinds = np.ascontiguousarray(records["kind"])
+    for kind, (table, layout, columns_of, expressions) in _LOADERS.items():
+        chosen = np.flatnonzero(kinds == kind)
+        if not len(chosen):
+            continue
+        rows = records.view(f"V{_records.SIZE}")[chosen].view(layout)
+        columns = columns_of(rows, ids[chosen])
+        selected = [
+            f"nullif({name}, 0)::BIGINT + {base} AS {name}"
+            if name == "id" or name.endswith("_id")
+            else f"{expressions.get(name, name)} AS {name}"
+            for name in columns
+            if not name.startswith("_")
+        ]
+        connection.register("batch", {n: np.ascontiguousarray(c) for n, c in columns.items()})
+        try:
+            connection.execute(
+                f"INSERT INTO raw.{table} BY NAME SELECT {', '.join(selected)} FROM batch"
+            )
+        finally:
+            connection.unregister("batch")
+
+
+def _flag(rows: Records, flag: int) -> NDArray[np.bool_]:
+    return np.asarray(rows["flags"] & flag != 0)
+
+
+def _inputs(rows: Records) -> Columns:
+    return {f"input{i}_id": rows["inputs"][:, i] for i in range(INLINE_INPUTS)}
+
+
+def _ops(rows: Records, ids: Ids) -> Columns:
+    copied = ("step", "output", "nan_count", "inf_count", "min", "max", "mean", "norm")
+    return {
+        "id": ids,
+        "site_id": rows["site"],
+        "layout_id": rows["layout"],
+        "node_id": np.where(rows["link"] > 0, ids - rows["link"], 0),
+        "has_nan": _flag(rows, _records.HAS_NAN),
+        "has_inf": _flag(rows, _records.HAS_INF),
+        "born_nan": _flag(rows, _records.BORN_NAN),
+        "born_inf": _flag(rows, _records.BORN_INF),
+        **{name: rows[name] for name in copied},
+        **_inputs(rows),
+    }
+
+
+def _continuations(rows: Records, ids: Ids) -> Columns:
+    row, slot = np.nonzero(rows["inputs"])
+    return {
+        "owner_id": (ids - rows["link"])[row],
+        "position": rows["output"][row] + slot,
+        "target_id": rows["inputs"][row, slot],
+    }
+
+
+def _nodes(rows: Records, ids: Ids) -> Columns:
+    return {
+        "id": ids,
+        "step": rows["step"],
+        "site_id": rows["site"],
+        "forward_id": rows["forward"],
+        "parameter_id": rows["layout"],
+        **_inputs(rows),
+    }
+
+
+def _gradients(rows: Records, ids: Ids) -> Columns:
+    return {
+        "id": ids,
+        "step": rows["step"],
+        "parameter_id": rows["site"],
+        **{
+            f"{moment}_{measure}": rows[moment][:, index]
+            for moment in _MOMENTS
+            for index, measure in enumerate(("norm", "nan_count", "inf_count"))
+        },
+    }
+
+
+def _steps(rows: Records, ids: Ids) -> Columns:
+    return {
+        "id": ids,
+        "site_id": rows["site"],
+        **{name: rows[name] for name in ("step", "loss", "learning_rate", "time")},
+        "skipped": _flag(rows, _records.SKIPPED),
+        "_has_loss": _flag(rows, _records.HAS_LOSS),
+        "_has_rate": _flag(rows, _records.HAS_LEARNING_RATE),
+    }
+
+
+def _or_nan(column: str, measured: str) -> str:
+    return f"CASE WHEN {measured} THEN coalesce({column}, 'NaN'::DOUBLE) END"
+
+
+_COUNTS = {name: f"nullif({name}, {UNKNOWN_COUNT})" for name in ("nan_count", "inf_count")}
+_NORMS = {f"{m}_norm": _or_nan(f"{m}_norm", f"{m}_nan_count IS NOT NULL") for m in _MOMENTS}
+_STEP = {
+    "loss": _or_nan("loss", "_has_loss"),
+    "learning_rate": _or_nan("learning_rate", "_has_rate"),
+    "time": "make_timestamp((time * 1e6)::BIGINT)",
+}
+# The table, the record's layout, its columns, and SQL for the columns that need some.
+_LOADERS = {
+    Kind.VALUE: ("ops", _records.VALUE, _ops, _COUNTS),
+    Kind.MORE_INPUTS: ("more_inputs", _records.VALUE, _continuations, {}),
+    Kind.NODE: ("nodes", _records.NODE, _nodes, {}),
+    Kind.MORE_LINKS: ("more_links", _records.VALUE, _continuations, {}),
+    Kind.PARAMETER: ("gradients", _records.PARAMETER, _gradients, _NORMS),
+    Kind.STEP: ("steps", _records.STEP, _steps, _STEP),
+}

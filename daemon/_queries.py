@@ -1,0 +1,80 @@
+"""Clients' SQL on live runs, on threads of its own so that it does not hold up ingest."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import duckdb
+
+from nandbg import _wire
+from nandbg._database import run_read_only
+from nandbg._errors import NandbgError
+from nandbg.daemon._trace import Trace
+
+MAX_RUNNING = 16
+
+
+@dataclass
+class _Query:
+    peer: bytes
+    request: int
+    trace: Trace
+    cursor: duckdb.DuckDBPyConnection
+    reply: bytes = b""
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class Queries:
+    def __init__(self) -> None:
+        self._running: list[_Query] = []
+        self._woken, self._wake = socket.socketpair()
+        self._woken.setblocking(False)
+        self.wakeup = self._woken.fileno()  # readable when a query has finished
+
+    def start(self, peer: bytes, trace: Trace, message: _wire.Message) -> None:
+        statement = _wire.field(message, "statement", str)
+        parameters = _wire.field(message, "parameters", list)
+        if len(self._running) >= MAX_RUNNING:
+            raise NandbgError(f"the daemon is running {MAX_RUNNING} queries. Try again shortly.")
+        query = _Query(peer, message["request"], trace, trace.cursor())
+        self._running.append(query)
+        threading.Thread(target=self._run, args=(query, statement, parameters), daemon=True).start()
+
+    def _run(self, query: _Query, statement: str, parameters: list[object]) -> None:
+        try:
+            rows = run_read_only(query.cursor, statement, parameters)
+            query.reply = _wire.encode(
+                "reply", request=query.request, columns=rows.columns, rows=rows.rows
+            )
+        except Exception as error:
+            query.reply = _wire.encode_error(query.request, error)
+        finally:
+            query.done.set()
+            self._wake.send(b".")
+
+    def finished(self) -> Iterator[tuple[bytes, bytes]]:
+        """Each finished query's peer and reply."""
+        try:
+            self._woken.recv(4096)
+        except BlockingIOError:
+            return
+        for query in [query for query in self._running if query.done.is_set()]:
+            self._running.remove(query)
+            query.cursor.close()
+            yield query.peer, query.reply
+
+    def cancel(self, peer: bytes) -> None:
+        for query in self._running:
+            if query.peer == peer and not query.done.is_set():
+                query.cursor.interrupt()
+
+    def abort(self, trace: Trace) -> None:
+        """Stop the queries on a trace that is closing. Their clients repeat them on its file."""
+        for query in self._running:
+            if query.trace is trace:
+                if not query.done.is_set():
+                    while not query.done.wait(0.01):
+                        query.cursor.interrupt()
+                    query.reply = _wire.encode_error(query.request, _wire.RunClosed())
+                query.cursor.close()

@@ -1,0 +1,133 @@
+"""The daemon's socket loop."""
+
+import fcntl
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import IO
+
+import zmq
+
+from nandbg import __version__, _wire
+from nandbg._client import START_SECONDS, is_listening
+from nandbg._errors import NandbgError
+from nandbg._store import Store
+from nandbg.daemon._queries import Queries
+from nandbg.daemon._traces import Traces
+
+IDLE_SECONDS = 30.0
+_SWEEP_SECONDS = 0.5
+
+log = logging.getLogger("nandbg.daemon")
+
+
+def serve(store: Store, *, stay: bool, on_ready: Callable[[], None]) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(message)s")
+    os.umask(0o077)
+    with store.lock.open("a") as lock, zmq.Context() as context:
+        if not _win(lock, store):
+            return
+        with context.socket(zmq.ROUTER) as socket:
+            socket.linger = 1000  # time for the reply to "stop"
+            socket.maxmsgsize = _wire.MAX_MESSAGE_BYTES
+            socket.bind(f"ipc://{store.socket()}")
+            on_ready()
+            _Server(store, socket, lock, stay).run()
+
+
+def _win(lock: IO[str], store: Store) -> bool:
+    """Take the store's lock, unless its holder turns out to be starting rather than exiting.
+
+    A second bind would silently take the socket's path from the first.
+    """
+    deadline = time.monotonic() + START_SECONDS
+    while time.monotonic() < deadline and not is_listening(store):
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.02)
+        else:
+            return True
+    return False
+
+
+class _Server:
+    def __init__(self, store: Store, socket: zmq.Socket[bytes], lock: IO[str], stay: bool) -> None:
+        self._store, self._socket, self._lock, self._stay = store, socket, lock, stay
+        self._queries = Queries()
+        self._traces = Traces(store, before_close=self._queries.abort)
+        self._stopping = False
+        self._last_active = time.monotonic()
+
+    def run(self) -> None:
+        log.info("nandbg %s serves %s", __version__, self._store.folder)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+        poller = zmq.Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(self._queries.wakeup, zmq.POLLIN)
+        next_sweep = 0.0
+        try:
+            while not self._stopping and self._has_store():
+                if self._socket in dict(poller.poll(int(_SWEEP_SECONDS * 1000))):
+                    peer, *frames = self._socket.recv_multipart()
+                    self._receive(peer, frames[0])
+                for peer, reply in self._queries.finished():
+                    self._socket.send_multipart([peer, reply])
+                if time.monotonic() >= next_sweep:
+                    self._traces.sweep()
+                    next_sweep = time.monotonic() + _SWEEP_SECONDS
+                    self._stopping |= self._is_idle()
+        finally:
+            self._traces.close_all()
+            if self._has_store():  # otherwise the path may be a successor's
+                self._store.socket().unlink(missing_ok=True)
+
+    def _has_store(self) -> bool:
+        return os.fstat(self._lock.fileno()).st_nlink > 0
+
+    def _is_idle(self) -> bool:
+        if self._traces.open_runs():
+            self._last_active = time.monotonic()
+        return not self._stay and time.monotonic() - self._last_active > IDLE_SECONDS
+
+    def _receive(self, peer: bytes, data: bytes) -> None:
+        self._last_active = time.monotonic()
+        request = None
+        try:
+            message = _wire.decode(data)
+            request = _wire.field(message, "request", int)
+            fields = self._handle(peer, message)
+            reply = fields is not None and _wire.encode("reply", request=request, **fields)
+        except Exception as error:  # no message may stop the daemon
+            if not isinstance(error, NandbgError):
+                log.exception("a message failed")
+            reply = _wire.encode_error(request, error)
+        if reply:
+            self._socket.send_multipart([peer, reply])
+
+    def _handle(self, peer: bytes, message: _wire.Message) -> _wire.Message | None:
+        match message["type"]:
+            case "batch":
+                return self._traces.ingest(message)
+            case "query":
+                trace = self._traces.for_query(_wire.field(message, "run", str))
+                self._queries.start(peer, trace, message)
+                return None
+            case "cancel":
+                self._queries.cancel(peer)
+                return None
+            case "sweep":
+                self._traces.sweep()
+                return {}
+            case "status":
+                self._stay |= bool(message.get("stay"))
+                return {"pid": os.getpid(), "runs": self._traces.open_runs()}
+            case "stop":
+                live = self._traces.open_runs()
+                self._traces.close_all()
+                self._stopping = True
+                return {"pid": os.getpid(), "runs": live}
+        raise _wire.BadMessage(f"unknown message type {message['type']!r:.40}")

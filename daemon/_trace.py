@@ -1,0 +1,158 @@
+"""One run's file, open for writing: each batch is stored exactly once, in one transaction."""
+
+import contextlib
+import time
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from importlib.resources import files
+from pathlib import Path
+from typing import Self
+
+import duckdb
+import numpy as np
+
+from nandbg import __version__, _records
+from nandbg._database import FORMAT_VERSION, connect, open_trace
+from nandbg._ring import FIRST_ID
+from nandbg.daemon._batch import MAX_POSITION, Batch
+from nandbg.daemon._load_events import EventLoader
+from nandbg.daemon._load_records import load_records
+
+_IDENTITY = ("uid", "host", "pid", "rank", "role", "command", "probe", "python", "torch")
+
+
+@dataclass(frozen=True)
+class _Process:
+    process: int
+    state: str = "running"
+    next_record: int = FIRST_ID
+    next_event: int = 0
+    last_step: int = 0
+    lost_events: int = 0
+    heard: float = field(default_factory=time.monotonic, compare=False)
+
+    @property
+    def base(self) -> int:
+        return self.process * MAX_POSITION
+
+
+class Trace:
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self._connection = connection
+        self._events = EventLoader(connection)
+        stored = connection.execute(
+            "SELECT uid, process, state, next_record, next_event, last_step, lost_events "
+            "FROM raw.processes"
+        )
+        self._processes = {uid: _Process(*rest) for uid, *rest in stored.fetchall()}
+
+    @classmethod
+    def open(cls, path: Path, batch: Batch) -> Self:
+        if not path.exists():
+            _create(path, batch)
+        return cls(open_trace(path, write=True))
+
+    def cursor(self) -> duckdb.DuckDBPyConnection:
+        return self._connection.cursor()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def watermarks(self, uid: object) -> tuple[int, int]:
+        process = self._processes.get(uid, _Process(0))
+        return process.next_record, process.next_event
+
+    def is_running(self) -> bool:
+        return any(process.state == "running" for process in self._processes.values())
+
+    def give_up_on_silent(self, seconds: float) -> None:
+        for uid, process in self._processes.items():
+            if process.state == "running" and time.monotonic() - process.heard > seconds:
+                self._processes[uid] = replace(process, state="killed")
+                self._save(self._processes[uid])
+
+    def ingest(self, batch: Batch, killed: bool) -> tuple[int, int]:
+        """Store what is new in the batch, and return the watermarks after it."""
+        known = self._processes.get(batch.uid)
+        self._connection.execute("BEGIN")
+        try:
+            process = known or self._register(batch)
+            process = self._add_records(self._add_events(process, batch), batch)
+            ended = batch.ended or process.state == "finished"
+            state = "finished" if ended else "killed" if killed else "running"
+            process = replace(process, state=state, heard=time.monotonic())
+            if process != known:
+                self._save(process)
+            self._connection.execute("COMMIT")
+        except BaseException:
+            with contextlib.suppress(duckdb.Error):
+                self._connection.execute("ROLLBACK")
+            raise
+        self._processes[batch.uid] = process
+        return process.next_record, process.next_event
+
+    def _register(self, batch: Batch) -> _Process:
+        process = _Process(len(self._processes))
+        values = [process.process, _utc(batch.process["started"])]
+        self._connection.execute(
+            f"INSERT INTO raw.processes (process, started, {', '.join(_IDENTITY)}) "
+            f"VALUES (?, ?{', ?' * len(_IDENTITY)})",
+            values + [batch.process.get(column) for column in _IDENTITY],
+        )
+        return process
+
+    def _add_events(self, process: _Process, batch: Batch) -> _Process:
+        repeated = process.next_event - batch.first_event
+        self._events.load(batch.events[max(repeated, 0) :], process.process, process.base)
+        return replace(
+            process,
+            next_event=max(process.next_event, batch.first_event + len(batch.events)),
+            # Events are skipped only if the file that acknowledged them is gone.
+            lost_events=max(process.lost_events + (repeated < 0), batch.lost_events),
+        )
+
+    def _add_records(self, process: _Process, batch: Batch) -> _Process:
+        first = max(batch.first_record, process.next_record)
+        records = np.frombuffer(batch.records, _records.VALUE)[first - batch.first_record :]
+        if not len(records):
+            return process
+        if first > process.next_record:
+            ids = (process.base + process.next_record, process.base + first - 1)
+            self._connection.execute(
+                "INSERT INTO raw.gaps VALUES (?, ?, ?, ?, ?, 'lost')",
+                [process.process, *ids, process.last_step, int(records["step"][0])],
+            )
+        load_records(self._connection, records, first, process.base)
+        last_step = int(records["step"][-1])
+        return replace(process, next_record=first + len(records), last_step=last_step)
+
+    def _save(self, process: _Process) -> None:
+        ended = None if process.state == "running" else _utc(time.time())
+        marks = [process.next_record, process.next_event, process.last_step, process.lost_events]
+        self._connection.execute(
+            "UPDATE raw.processes SET state = ?, ended = ?, next_record = ?, next_event = ?, "
+            "last_step = ?, lost_events = ? WHERE process = ?",
+            [process.state, ended, *marks, process.process],
+        )
+
+
+def _create(path: Path, batch: Batch) -> None:
+    """Build the file under another name, so that nobody ever sees half a schema."""
+    unfinished = path.with_suffix(".new")
+    for leftover in (unfinished, path.with_suffix(".new.wal"), path.with_suffix(".duckdb.wal")):
+        leftover.unlink(missing_ok=True)
+    with connect(unfinished, write=True) as connection:
+        connection.execute("BEGIN")
+        for script in ("tables.sql", "views.sql"):
+            connection.execute(files("nandbg.daemon").joinpath(script).read_text())
+        connection.execute(
+            "INSERT INTO raw.run VALUES (?, ?, ?, ?)",
+            [FORMAT_VERSION, __version__, batch.process["name"], _utc(batch.process["started"])],
+        )
+        connection.execute("COMMIT")
+        connection.execute("CHECKPOINT")
+    unfinished.rename(path)
+
+
+def _utc(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None)

@@ -1,0 +1,121 @@
+"""Which runs the daemon holds open, and the recovery of rings whose process has died."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import duckdb
+
+from nandbg import _wire
+from nandbg._errors import NandbgError
+from nandbg._ring import BadRing, Ring, is_abandoned
+from nandbg._store import Store, run_id_of
+from nandbg.daemon._batch import Batch
+from nandbg.daemon._trace import Trace
+
+SILENCE_SECONDS = 60.0  # a tracer sends a batch, if only an empty one, far more often
+_FRESH_SECONDS = 0.25
+_RETRY_SECONDS = 5.0
+
+log = logging.getLogger("nandbg.daemon")
+
+
+class Traces:
+    def __init__(self, store: Store, before_close: Callable[[Trace], None]) -> None:
+        self._store, self._before_close = store, before_close
+        self._open: dict[str, Trace] = {}
+        self._last_pulled: dict[str, float] = {}
+        self._retry_at: dict[Path, float] = {}
+
+    def open_runs(self) -> list[str]:
+        return list(self._open)
+
+    def ingest(self, message: _wire.Message) -> _wire.Message:
+        """Store a shipped batch, and return its acknowledgement."""
+        batch = Batch.parse(message)
+        next_record, next_event = self._store_batch(batch)
+        if batch.ended:
+            self._store.ring(batch.run, batch.uid).unlink(missing_ok=True)
+            self.sweep()  # closes the file, if this was the run's last process
+        return {"next_record": next_record, "next_event": next_event}
+
+    def for_query(self, run: str) -> Trace:
+        """The open trace, brought up to date with what its local rings hold."""
+        if time.monotonic() - self._last_pulled.get(run, 0) > _FRESH_SECONDS:
+            for path in self._store.rings(run):
+                with contextlib.suppress(FileNotFoundError, BadRing):
+                    self._pull(path)
+            self._close_ended()
+            self._last_pulled[run] = time.monotonic()
+        if run not in self._open:
+            self._last_pulled.pop(run, None)
+            raise _wire.RunClosed
+        return self._open[run]
+
+    def sweep(self) -> None:
+        for path in self._store.rings():
+            if time.monotonic() >= self._retry_at.get(path, 0):
+                self._retry_at.pop(path, None)
+                self._recover(path)
+        self._close_ended()
+
+    def _recover(self, path: Path) -> None:
+        try:
+            if is_abandoned(path):
+                self._pull(path)
+        except FileNotFoundError:
+            pass
+        except (BadRing, _wire.BadMessage) as error:
+            log.warning("%s; it is set aside", error)
+            path.rename(path.with_suffix(".damaged"))
+        except Exception as error:  # a reader holds the file, or the disk is full
+            log.warning("cannot recover %s yet: %s", path, error)
+            self._retry_at[path] = time.monotonic() + _RETRY_SECONDS
+
+    def _pull(self, path: Path) -> None:
+        """Read a ring directly. The watermarks keep this and shipping from storing a row twice."""
+        abandoned = is_abandoned(path)
+        with contextlib.closing(Ring.open(path)) as ring:
+            trace = self._open.get(run_id_of(path))
+            marks = trace.watermarks(ring.identity.get("uid")) if trace else (0, 0)
+            # A live ring is read once, since it may fill as fast as it is read.
+            while True:
+                fields = ring.batch(*marks)
+                batch = Batch.parse(fields)
+                marks = self._store_batch(batch, killed=abandoned and fields["complete"])
+                if fields["complete"] or not abandoned:
+                    break
+        if abandoned:
+            path.unlink()
+
+    def _store_batch(self, batch: Batch, killed: bool = False) -> tuple[int, int]:
+        if batch.run not in self._open:
+            self._open[batch.run] = Trace.open(self._store.trace(batch.run), batch)
+        try:
+            return self._open[batch.run].ingest(batch, killed)
+        except duckdb.Error as error:
+            self._close(batch.run)  # after a full disk, the file works only once reopened
+            raise NandbgError(f"cannot write to {self._store.trace(batch.run)}: {error}") from None
+
+    def _close_ended(self) -> None:
+        for run, trace in list(self._open.items()):
+            if not self._store.rings(run):
+                with contextlib.suppress(duckdb.Error):
+                    trace.give_up_on_silent(SILENCE_SECONDS)
+                if not trace.is_running():
+                    self._close(run)
+
+    def _close(self, run: str) -> None:
+        trace = self._open.pop(run)
+        self._last_pulled.pop(run, None)
+        self._before_close(trace)
+        try:
+            trace.close()
+        except duckdb.Error as error:
+            log.warning("closing %s failed: %s", run, error)
+
+    def close_all(self) -> None:
+        for run in list(self._open):
+            self._close(run)

@@ -1,0 +1,1 @@
+"""The `nandbg` command: a file for each subcommand."""

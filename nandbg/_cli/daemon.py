@@ -1,0 +1,48 @@
+"""Start, stop or ask after the store's daemon.
+
+A tracer starts one when it needs one, and that one exits when idle. One started here stays.
+"""
+
+import time
+from argparse import ArgumentParser, Namespace
+
+from nandbg._cli.options import add_format
+from nandbg._client import START_SECONDS, Client, is_listening, start_daemon
+from nandbg._errors import NandbgError
+from nandbg._launch import notice
+from nandbg._output import as_json, plural, render
+from nandbg._sql import Rows
+from nandbg._store import Store
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("action", choices=("start", "status", "stop"))
+    add_format(parser)
+
+
+def main(options: Namespace) -> int:
+    store, pid = Store.at(), None
+    if options.action == "start":
+        start_daemon(store, stay=True)
+    if is_listening(store):
+        with Client(store) as client:
+            if options.action == "stop":
+                _stop(client, store)
+            else:
+                pid = client.request("status", stay=options.action == "start")["pid"]
+    status = {"running": pid is not None, "pid": pid, "store": str(store.folder)}
+    rows = Rows(list(status), [list(status.values())])
+    print(as_json(status) if options.format == "json" else render(rows, options.format))
+    return 0
+
+
+def _stop(client: Client, store: Store) -> None:
+    reply = client.request("stop", START_SECONDS)
+    if reply["runs"]:
+        notice(f"{plural(len(reply['runs']), 'run')} still recording will start it again")
+        return
+    deadline = time.monotonic() + START_SECONDS
+    while is_listening(store):
+        if time.monotonic() > deadline:
+            raise NandbgError(f"the daemon (pid {reply['pid']}) has not stopped.")
+        time.sleep(0.02)

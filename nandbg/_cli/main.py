@@ -1,0 +1,72 @@
+"""Parsing the command line, and turning errors into a message and an exit status."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from nandbg import __version__
+from nandbg._cli import daemon, query, repl, repro, run, runs, why
+from nandbg._errors import NandbgError, reason_of
+from nandbg._output import printable
+
+_COMMANDS = (run, why, query, repl, runs, repro, daemon)
+_EPILOG = """\
+environment:
+  NANDBG_DIR      the store, where runs are kept (default: ./.nandbg)
+  NANDBG_PROBE    auto, native or python (default: auto)
+  NANDBG_ON_HARM  report or raise (default: report)
+  NANDBG_ADDRESS  reserved for a daemon on another machine; leave it unset
+  NO_COLOR        turns colour off
+
+exit status: 0 answered, whatever the verdict; 1 error; 2 usage. `run` exits as its program does.
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):  # a trace may hold text that the terminal cannot
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    options = _parser().parse_args(arguments)
+    try:
+        status: int = options.command(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `nandbg query ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (NandbgError, OSError) as error:
+        file = getattr(error, "filename", None)
+        message = f"{file}: {reason_of(error)}" if file else reason_of(error)
+        print(f"error: {printable(message)}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    style = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        prog="nandbg",
+        description="Find where a PyTorch run's NaN came from.\n\n"
+        "  nandbg run train.py\n  nandbg why",
+        epilog=_EPILOG,
+        formatter_class=style,
+    )
+    parser.add_argument("--version", action="version", version=f"nandbg {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], (module.__doc__ or "").strip()
+        command = commands.add_parser(
+            name,
+            help=summary[:1].lower() + summary.partition("\n")[0][1:].rstrip("."),
+            description=summary,
+            epilog=_EPILOG,
+            formatter_class=style,
+            allow_abbrev=False,
+        )
+        command.set_defaults(command=module.main, parser=command)
+        module.add_arguments(command)
+    return parser

@@ -1,0 +1,113 @@
+"""Run a Python program as `python` would, traced.
+
+nandbg's own options come before the script. Everything after it goes to the program.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from types import FrameType
+
+from nandbg import _ring
+from nandbg._client import Client
+from nandbg._errors import NandbgError
+from nandbg._launch import HARM_ACTIONS, PROBES, Launch, choice, notice, refuse_address
+from nandbg._store import Store, start_stamp
+
+_FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "nandbg run [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument("--name", help="the run's name (default: the script's name and the time)")
+    parser.add_argument("--probe", choices=PROBES, help="overrides NANDBG_PROBE")
+    parser.add_argument("--on-harm", choices=HARM_ACTIONS, help="overrides NANDBG_ON_HARM")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def main(options: Namespace) -> int:
+    program = _program(options)
+    try:
+        refuse_address(None)
+        probe = choice("NANDBG_PROBE", options.probe, PROBES) or "auto"
+        on_harm = choice("NANDBG_ON_HARM", options.on_harm, HARM_ACTIONS) or "report"
+    except ValueError as error:
+        raise NandbgError(f"{error}.") from None
+    store = Store.at()
+    store.create()
+    script = program[1].replace(".", "_") if program[0] == "-m" else program[0]
+    launch = replace(Launch.new(store, options.name, script, probe, on_harm), parent=os.getpid())
+    command = [sys.executable, *program]
+    status = _wait_for(command, {**os.environ, **launch.variables(os.environ)})
+    try:
+        _finish(launch, command)
+    except (NandbgError, OSError) as error:
+        notice(f"the run is not fully stored: {error}")
+    if status < 0:  # die as the program did, so that a shell or scheduler sees the same
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status if status >= 0 else 128 - status
+
+
+def _program(options: Namespace) -> list[str]:
+    if options.module:
+        return ["-m", *options.module, *options.program]
+    program: list[str] = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not program:
+        options.parser.error("give a script, or -m MODULE")
+    if not os.path.exists(program[0]):
+        is_python = os.path.basename(program[0]).startswith("python")
+        hint = " Leave out `python`: nandbg run SCRIPT." if is_python else ""
+        raise NandbgError(f"cannot run {program[0]}: there is no such file.{hint}")
+    return program
+
+
+def _wait_for(command: list[str], environment: dict[str, str]) -> int:
+    child = subprocess.Popen(command, env=environment, close_fds=False)
+
+    def forward(number: int, frame: FrameType | None) -> None:
+        if number in _FORWARDED or not _is_in_foreground():  # else the child has had it too
+            child.send_signal(number)
+
+    before = {one: signal.signal(one, forward) for one in (*_FORWARDED, *_FROM_THE_TERMINAL)}
+    status = child.wait()
+    for number, handler in before.items():
+        signal.signal(number, handler)
+    return status
+
+
+def _is_in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _finish(launch: Launch, command: list[str]) -> None:
+    """Have the daemon store what the program left in its rings, and close the file."""
+    store = launch.store
+    latest = store.traces()[:1]
+    # The program may have started a run of its own, with install(name=...).
+    if not latest or start_stamp(latest[0]) < start_stamp(store.trace(launch.run)):
+        _leave_empty_run(launch, command)
+    if store.rings():
+        with Client.started(store) as client:
+            client.request("sweep", 60)
+
+
+def _leave_empty_run(launch: Launch, command: list[str]) -> None:
+    """Otherwise `nandbg why` would answer for the run before this one."""
+    identity = launch.identity("main", command)
+    ring = _ring.Ring.create(launch.store.ring(launch.run, identity["uid"]), identity, 1, 1)
+    ring.header[_ring.ENDED] = 1
+    ring.close()
+    notice("nothing was recorded: the program ran no torch op")

@@ -1,0 +1,29 @@
+"""List the runs in the store, latest first."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from nandbg._cli.options import add_format
+from nandbg._output import printable, render, short_path
+from nandbg._runs import find_run, list_runs
+from nandbg._sql import Rows
+from nandbg._store import Store
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--run", metavar="NAME_OR_FILE", help="list only this run")
+    add_format(parser)
+
+
+def main(options: Namespace) -> int:
+    store = Store.at()
+    runs = list_runs([find_run(store, options.run)] if options.run else store.traces())
+    if not runs.rows:
+        hint = "`nandbg run SCRIPT` records one"
+        print(printable(f"there are no runs in {store.folder}; {hint}"), file=sys.stderr)
+    if options.format != "table":
+        print(render(runs, options.format))
+    elif runs.rows:
+        rows = [[*row[:-2], row[-2] and row[-2][:19], short_path(row[-1])] for row in runs.rows]
+        print(render(Rows(runs.columns, rows), "table"))
+    return 0

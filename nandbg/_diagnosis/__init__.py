@@ -1,0 +1,1 @@
+"""From a trace's SQL interface to one `Diagnosis`. Nothing here imports torch or duckdb."""

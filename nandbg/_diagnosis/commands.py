@@ -1,0 +1,23 @@
+"""`why` and `path` in the formats that the command line and the prompt print."""
+
+from nandbg._diagnosis.diagnose import diagnose
+from nandbg._output import as_csv, as_json
+from nandbg._sql import Rows, Source
+
+_ORIGIN = ("step", "phase", "op", "node", "kind", "file", "line", "module", "rank")
+_HOP = ["id", "step", "phase", "op", "node", "module", "file", "line", "rank", "inferred"]
+
+
+def why(source: Source, format: str) -> str:
+    diagnosis = diagnose(source)
+    if format == "json":
+        return as_json(diagnosis.to_dict())
+    if format == "csv":
+        origin = [(diagnosis.origin or {}).get(name) for name in _ORIGIN]
+        row = [diagnosis.verdict, *origin, diagnosis.reason, diagnosis.explanation]
+        return as_csv(Rows(["verdict", *_ORIGIN, "reason", "explanation"], [row]))
+    return str(diagnosis)
+
+
+def path(source: Source) -> Rows:
+    return Rows(_HOP, [[hop[column] for column in _HOP] for hop in diagnose(source).path])

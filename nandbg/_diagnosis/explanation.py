@@ -1,0 +1,139 @@
+"""The sentences of a diagnosis: what happened at the origin, and why the guards did not help."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from nandbg._diagnosis.evidence import PROCESS_SPAN, Cause, Row
+from nandbg._diagnosis.facts import Facts
+from nandbg._diagnosis.reasons import Reason
+from nandbg._output import location, number, plural
+from nandbg._sql import Source, id_list
+
+_INDICES, _EXPRESSIONS, _NAMES = 4, 2, 3
+
+
+def what_happened(facts: Facts, reason: Reason, incident: Row) -> str:
+    sentences = [f"{reason.what}.", _where(facts), _operands(facts)]
+    loss = incident["details"].get("loss")
+    if loss is not None and math.isfinite(float(loss)) and facts.phase == "backward":
+        sentences.append(f"The loss was finite ({number(float(loss))}).")
+    if facts.details.get("float64_avoids"):
+        sentences.append("In float64 this op stays finite.")
+    return " ".join(filter(None, sentences))
+
+
+def _where(facts: Facts) -> str:
+    details = facts.details
+    elements = math.prod(details.get("shape", []))
+    if elements <= 1:
+        return ""
+    count, indices = details["nan"] + details["inf"], details["indices"][:_INDICES]
+    if count == elements:
+        return f"It hit all {elements:,} elements."
+    listed = ", ".join(map(str, indices)) + ", ..." * (count > len(indices))
+    return f"It hit {count:,} of {elements:,} elements: {listed}".rstrip(".") + (
+        "..." if count > len(indices) else "."
+    )
+
+
+def _operands(facts: Facts) -> str:
+    indices = facts.details.get("indices", [])
+    shown: dict[str, list[int]] = {}
+    for element, index in enumerate(indices):
+        if (expression := facts.expression(element)) and len(shown) < _EXPRESSIONS:
+            shown.setdefault(expression, index)
+    if shown:
+        is_single = math.prod(facts.details["shape"]) <= 1
+        return " ".join(
+            f"It computed {text}." if is_single else f"At {index}: {text}."
+            for text, index in shown.items()
+        )
+    ranges = [_range_of(tensor) for tensor in facts.tensors[:4] if not tensor.get("overwritten")]
+    return f"It read {'; '.join(ranges)}." if ranges and "row" not in facts.details else ""
+
+
+def _range_of(tensor: Row) -> str:
+    low, high = float(tensor["min"]), float(tensor["max"])
+    name = "input" if tensor["name"] == "self" else tensor["name"]
+    span = f"{number(low, 3)}" if low == high else f"from {number(low, 3)} to {number(high, 3)}"
+    values = "" if math.isnan(low) else f", {'all ' * (low == high)}{span}"
+    return f"{name} of shape {tensor['shape']}{values}"
+
+
+def notes_on(source: Source, facts: Facts, incidents: list[Row], path: list[Row]) -> list[str]:
+    notes = [
+        _survived_masking(facts, path),
+        *(_on_gradients(source, i, path) for i in incidents if i["kind"] == "gradients"),
+        _on_the_link(path),
+        _on_the_first_nan(facts.cause, facts.others),
+    ]
+    if any(incident["kind"] == "running-statistic" for incident in incidents[:1]):
+        notes.append("Running statistics are written in forward, so skipping the step is too late.")
+    return list(dict.fromkeys(filter(None, notes)))
+
+
+def is_masked_too_late(facts: Facts, path: list[Row]) -> bool:
+    """It was dropped on its way to the loss, and backward read it from a saved tensor."""
+    return bool(facts.dropped_by) and facts.phase != "backward" and _first_in(path, "backward") > 0
+
+
+def _first_in(path: list[Row], phase: str) -> int:
+    return next((index for index, hop in enumerate(path) if hop["phase"] == phase), -1)
+
+
+def _survived_masking(facts: Facts, path: list[Row]) -> str | None:
+    if not is_masked_too_late(facts, path):
+        return None
+    return (
+        f"{facts.dropper} kept it out of the loss, but backward used the saved value, and a zero "
+        "gradient does not cancel it."
+    )
+
+
+def _on_gradients(source: Source, incident: Row, path: list[Row]) -> str:
+    after, before = incident["details"], incident["details"]["before_clipping"]
+    first = before if before["parameters"] else after
+    names = _parameter_names(source, incident, first["first_hit"][:_NAMES])
+    more = first["parameters"] - len(names)
+    listed = ", ".join(names) + (f" and {more:,} more" if more else "")
+    hit = f"{first['parameters']:,} of {plural(first['of_parameters'], 'gradient')}"
+    sentence = f"{'Backward hit' if first is before else 'It hit'} {hit}: {listed}."
+    if not any("clip_grad" in (hop["via"] or "") for hop in path):
+        return sentence
+    if after["nan"] + after["inf"] > before["nan"] + before["inf"]:
+        spread = f"{before['nan'] + before['inf']:,} elements to {after['nan'] + after['inf']:,}"
+        return f"{sentence} Clipping spread it from {spread}: the norm itself was not finite."
+    return f"{sentence} Clipping cannot repair that."
+
+
+def _parameter_names(source: Source, incident: Row, ids: list[int]) -> list[str]:
+    base = incident["id"] // PROCESS_SPAN * PROCESS_SPAN
+    ids = [base + one for one in ids]
+    rows = source.sql(f"SELECT id, model, name FROM raw.parameters WHERE id IN ({id_list(ids)})")
+    names = {one: f"{model}.{name}" if model else name for one, model, name in rows.rows}
+    return [names[one] for one in ids if one in names]
+
+
+def _on_the_link(path: list[Row]) -> str | None:
+    for left, back in pairwise(path):
+        if back["inferred"]:
+            return (
+                f"It left torch at {_place(left)}, and a non-finite value came back at "
+                f"{_place(back)}. That these are the same is inferred."
+            )
+    return None
+
+
+def _on_the_first_nan(origin: Cause, others: Sequence[Cause]) -> str | None:
+    first = next((cause for cause in others if cause.birth["kind"] == "nan"), None)
+    if origin.birth["kind"] == "nan" or first is None:
+        return None
+    site, step = first.site, first.birth["step"]
+    when = "" if step == origin.birth["step"] else f", at step {step}"
+    op = f"{site['op']} in {site['node']}" if site["node"] else site["op"]
+    return f"The Inf became NaN later: {op}, at {_place(site)}{when}."
+
+
+def _place(row: Row) -> str:
+    return location(row.get("file"), row.get("line"))

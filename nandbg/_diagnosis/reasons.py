@@ -1,0 +1,338 @@
+"""Why an op makes NaN or Inf, and what to do about it. The first reason that applies is given.
+
+To add one, put a row above the more general rows. `what` and `fix` are formatted with `f`, the
+birth's Facts. A comparison with an operand that was not kept is false, so such a birth falls
+through to a row that claims less.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nandbg._diagnosis.facts import Facts
+
+
+class Reason(NamedTuple):
+    code: str
+    applies: Callable[[Facts], object]
+    what: str
+    fix: str
+
+
+_LOGS = ("log", "log2", "log10")
+_EXPONENTIALS = ("exp", "exp2", "expm1", "cosh", "sinh")
+_SPREADS = ("std", "var", "std_mean", "var_mean")
+_CASTS = ("to_copy", "copy", "to")
+_ROOTS = ("sqrt", "rsqrt", "pow", "std")
+_LENGTHS = ("hypot", "atan2", "linalg_vector_norm", "norm", "cdist_forward", "euclidean_dist")
+_AT_THE_EDGE = ("acos", "asin", "acosh", "atanh")
+_DECOMPOSITIONS = ("linalg_eigh", "linalg_eig", "linalg_svd")
+_BOUNDED = ("acos", "asin", "atanh", "erfinv")
+
+
+def _is_slope_at_zero(f: Facts, ops: tuple[str, ...]) -> bool:
+    return f.phase == "backward" and f.forward_op in ops and f.divisor == 0
+
+
+def _is_row_masked(f: Facts) -> bool:
+    row = f.details.get("row", {})
+    return bool(row) and row["masked"] == row["length"]
+
+
+def _has_too_few_samples(f: Facts) -> bool:
+    if f.op not in _SPREADS or not f.tensors or not f.is_nan:
+        return False
+    samples = math.prod(f.tensors[0]["shape"]) / max(math.prod(f.details["shape"]), 1)
+    return bool(samples <= f.argument("correction").get("value", 1))
+
+
+def _are_all_ignored(f: Facts) -> bool:
+    target, ignored = f.argument("target"), f.argument("ignore_index").get("value")
+    return "nll_loss" in f.op and bool(target) and target["min"] == target["max"] == ignored
+
+
+def _is_outside_domain(f: Facts) -> bool:
+    if f.op in ("sqrt", "rsqrt", *_LOGS, "pow"):
+        return f.x < 0 and f.is_nan
+    if f.op in _BOUNDED:
+        return abs(f.x) > 1
+    return (f.op == "log1p" and f.x < -1) or (f.op == "acosh" and f.x < 1)
+
+
+def _is_at_pole(f: Facts) -> bool:
+    return (f.op in ("atanh", "erfinv") and abs(f.x) == 1) or (f.op == "logit" and f.x in (0, 1))
+
+
+def _overflows(f: Facts) -> bool:
+    return f.were_finite and not f.is_nan
+
+
+def _is_product(f: Facts) -> bool:
+    return f.op in ("mm", "addmm", "bmm", "baddbmm", "mv", "dot", "convolution", "linear", "matmul")
+
+
+_VALUES_FROM_OUTSIDE = (
+    Reason(
+        "uninitialised",
+        lambda f: f.provenance == "uninitialised",
+        "Memory from torch.{f.op} held {f.kind}, and no torch op had written over it",
+        "Initialise it, with torch.zeros or an nn.init function.",
+    ),
+    Reason(
+        "infinite-constant",
+        lambda f: f.provenance == "deliberate",
+        "An infinity was written on purpose, and nothing removed it",
+        "Use a large finite value such as torch.finfo(x.dtype).min, or leave the masked elements "
+        "out before they reach the loss.",
+    ),
+    Reason(
+        "non-finite-input",
+        lambda f: f.provenance == "input",
+        "No recorded torch op computed this tensor, and it already held {f.kind}",
+        "Check what produced it (NumPy, a data set, a file or an environment), for example with "
+        "np.isfinite(x).all(), and drop or fill the bad values before any arithmetic on them.",
+    ),
+    Reason(
+        "non-finite-hyperparameter",
+        lambda f: f.provenance == "scalar" and f.phase == "optimizer",
+        "The optimizer used a Python number that was not finite ({f.bad_scalar})",
+        "Check the learning rate and its schedule at this step, and clamp the schedule's progress "
+        "to the range that it was written for.",
+    ),
+    Reason(
+        "non-finite-scalar",
+        lambda f: f.provenance == "scalar",
+        "{f.op} was given a Python number that was not finite ({f.bad_scalar})",
+        "Check that number with math.isfinite where it is computed.",
+    ),
+)
+
+_IN_BACKWARD = (
+    Reason(
+        "where-gradient-trap",
+        lambda f: f.phase == "backward" and f.dropped_by and f.dropped_by["op"] == "where",
+        "torch.where hid this line's non-finite result from the loss, but backward still goes "
+        "through the unused branch, where a zero gradient met an infinite slope",
+        "Make the input safe, not the output: torch.where(ok, x, 1.0).{f.forward_op}(), and then "
+        "select.",
+    ),
+    Reason(
+        "log-slope-at-zero",
+        lambda f: _is_slope_at_zero(f, _LOGS),
+        "The input of log was exactly 0, and the backward of log divides the gradient by it, even "
+        "where the gradient is 0",
+        "Take log_softmax of the logits instead of the log of probabilities, or use "
+        "x.clamp(min=1e-8).log().",
+    ),
+    Reason(
+        "infinite-slope",
+        lambda f: _is_slope_at_zero(f, _ROOTS),
+        "{f.forward_op} has an infinite slope at 0, so its backward divided by zero",
+        "Keep its input above 0, as in (x + 1e-8).sqrt(), or use torch.linalg.vector_norm, whose "
+        "gradient at 0 is 0.",
+    ),
+    Reason(
+        "no-slope-at-origin",
+        lambda f: _is_slope_at_zero(f, _LENGTHS),
+        "{f.forward_op} has no derivative where all its inputs are 0, so its backward divided by "
+        "zero",
+        "Keep the point off the origin: write it as (x.square().sum(-1) + 1e-12).sqrt(), or mask "
+        "those rows out before this line.",
+    ),
+    Reason(
+        "slope-at-edge",
+        lambda f: _is_slope_at_zero(f, _AT_THE_EDGE),
+        "{f.forward_op} has an infinite slope at the edge of its domain",
+        "Clamp its input a little inside, as in x.clamp(-1 + 1e-6, 1 - 1e-6).",
+    ),
+    Reason(
+        "repeated-eigenvalues",
+        lambda f: _is_slope_at_zero(f, _DECOMPOSITIONS),
+        "Two eigenvalues or singular values were equal, and the backward of {f.forward_op} "
+        "divides by the gaps between them",
+        "Separate them with a small diagonal of distinct values, or avoid differentiating the "
+        "vectors (a Cholesky factor whitens too).",
+    ),
+)
+
+_OF_WHOLE_TENSORS = (
+    Reason(
+        "fully-masked-row",
+        _is_row_masked,
+        "Every entry of a softmax row was masked by {f.infinity}, which leaves 0/0",
+        "Leave at least one entry of each row unmasked, or mask with torch.finfo(x.dtype).min "
+        "and zero those rows afterwards.",
+    ),
+    Reason(
+        "all-targets-ignored",
+        _are_all_ignored,
+        "Every target was ignore_index, so the mean loss is 0/0",
+        'Skip such batches, or use reduction="sum" and divide by the count clamped to 1.',
+    ),
+    Reason(
+        "empty-mean",
+        lambda f: f.is_empty and f.is_nan,
+        "{f.op} was taken over an empty tensor, which is 0/0",
+        "Handle the empty case, as in x.sum() / max(x.numel(), 1).",
+    ),
+    Reason(
+        "too-few-samples",
+        _has_too_few_samples,
+        "{f.op} was taken over a single element, so its n - 1 denominator is 0",
+        "Drop or merge one-element batches, or pass correction=0.",
+    ),
+)
+
+_DIVISIONS = (
+    Reason(
+        "epsilon-underflow",
+        lambda f: f.phase == "optimizer" and f.divisor == 0 and f.dtype == "float16",
+        "The optimizer's denominator was 0: in float16, an eps below 3e-8 rounds to 0",
+        "Keep the parameters in float32 and use autocast, or raise eps to 1e-4.",
+    ),
+    Reason(
+        "zero-over-zero",
+        lambda f: f.divisor == 0 and f.is_nan,
+        "A division computed 0/0",
+        "Keep the divisor away from 0, as in x / (d + 1e-8) or x / d.clamp(min=1e-8).",
+    ),
+    Reason(
+        "division-by-zero",
+        lambda f: f.divisor == 0,
+        "A number was divided by zero",
+        "Keep the divisor away from 0, as in d.clamp(min=1e-8), or treat that case separately.",
+    ),
+    Reason(
+        "inf-over-inf",
+        lambda f: math.isinf(f.divisor) and math.isinf(f.x),
+        "A division computed inf/inf, with {f.infinity}",
+        "Mask with a large finite value, or select the valid elements before dividing.",
+    ),
+    Reason(
+        "tiny-scale",
+        lambda f: _overflows(f) and abs(f.divisor) < 1e-3 and "log_prob" in f.via,
+        "A division by the distribution's spread (about {f.divisor:.0e}) overflowed {f.dtype}",
+        "Bound the scale, as in log_std.clamp(min=-12).",
+    ),
+    Reason(
+        "tiny-divisor",
+        lambda f: _overflows(f) and abs(f.divisor) < 1e-3,
+        "A division by a tiny number (about {f.divisor:.0e}) overflowed {f.dtype}",
+        "Bound the divisor from below, as in d.clamp(min=1e-6). Backward divides by its square.",
+    ),
+)
+
+_OTHER_ARITHMETIC = (
+    Reason(
+        "zero-times-inf",
+        lambda f: f.op == "mul" and f.is_nan and 0 in (f.x, f.y) and math.isinf(f.x + f.y),
+        "Zero was multiplied by {f.infinity}, and 0*inf is NaN",
+        "Select instead of multiplying: replace the infinite elements first, as in "
+        "x.masked_fill(mask, 0).",
+    ),
+    Reason(
+        "inf-minus-inf",
+        lambda f: f.op in ("add", "sub", "rsub") and math.isinf(f.x) and math.isinf(f.y),
+        "inf - inf was computed, with {f.infinity}",
+        "Mask with a large finite value, or replace the infinite elements before subtracting.",
+    ),
+    Reason(
+        "log-of-zero",
+        lambda f: (f.op in _LOGS and f.x == 0) or (f.op == "log1p" and f.x == -1),
+        "{f.op} was taken at the edge of its domain, where it is -inf",
+        "Keep its input inside, as in x.clamp(min=1e-8).log(), or use log_softmax or logsigmoid.",
+    ),
+    Reason(
+        "pole",
+        _is_at_pole,
+        "{f.op} was taken at {f.x:g}, the edge of its domain, where it is infinite",
+        "Clamp its input a little inside, as in x.clamp(-1 + 1e-6, 1 - 1e-6), or keep the value "
+        "from before it was squashed.",
+    ),
+    Reason(
+        "outside-domain",
+        _is_outside_domain,
+        "{f.op} was given {f.x:.4g}, which is outside its domain",
+        "Clamp its input into the domain, or produce it with a function that stays there, such as "
+        "softplus.",
+    ),
+    Reason(
+        "cast-overflow",
+        lambda f: f.op in _CASTS and _overflows(f),
+        "A finite value did not fit when it was cast to {f.limit}",
+        "Keep it in the wider dtype, or clamp it first. For a mask, use torch.finfo(dtype).min.",
+    ),
+    Reason(
+        "exp-overflow",
+        lambda f: f.op in _EXPONENTIALS and _overflows(f),
+        "{f.op} of a large number overflowed {f.limit}",
+        "Bound the exponent, as in x.clamp(max=20).exp(), or use a stable form such as sigmoid, "
+        "softplus or logsumexp.",
+    ),
+    Reason(
+        "float16-gradient-overflow",
+        lambda f: f.dtype == "float16" and f.phase == "backward" and _overflows(f),
+        "A gradient computed by {f.op} overflowed {f.limit}",
+        "Use torch.amp.GradScaler, which skips such steps and lowers the scale, or use bfloat16.",
+    ),
+    Reason(
+        "float16-overflow",
+        lambda f: f.dtype == "float16" and _overflows(f),
+        "The result of {f.op} overflowed {f.limit}",
+        "Use bfloat16, run this layer in float32, or normalise its input.",
+    ),
+    Reason(
+        "product-overflow",
+        lambda f: _is_product(f) and f.were_finite,
+        "A matrix product of very large values overflowed {f.limit}",
+        "Bound what feeds it: normalise or reset a carried state, or lower the learning rate.",
+    ),
+    Reason(
+        "loss-overflow",
+        lambda f: "loss" in f.op and _overflows(f),
+        "The error was so large that {f.op} overflowed {f.limit}",
+        "Lower the learning rate, or scale the inputs and targets to about 1.",
+    ),
+)
+
+# What IEEE 754 leaves, for any op.
+GENERIC = (
+    Reason(
+        "overflow",
+        _overflows,
+        "{f.op} made Inf from finite operands: it overflowed {f.limit}, or met a pole",
+        "Bound or rescale its operands, or compute this line in a wider dtype.",
+    ),
+    Reason(
+        "undefined-on-infinity",
+        lambda f: f.is_nan and f.read_inf,
+        "{f.op} made NaN from {f.infinity}, as inf - inf, 0*inf and inf/inf do",
+        "Mask with a large finite value, or remove the infinite elements before this op.",
+    ),
+    Reason(
+        "invalid-operation",
+        lambda f: f.were_finite,
+        "{f.op} made NaN from finite operands: it has no value there, or it overflowed inside",
+        "Check its operands against what {f.op} accepts. `nandbg repro` writes them to a script.",
+    ),
+    Reason(
+        "unexplained",
+        lambda f: True,
+        "{f.op} made {f.kind}",
+        "Look at its operands: `inputs of` in `nandbg repl` lists them.",
+    ),
+)
+
+REASONS = (
+    *_VALUES_FROM_OUTSIDE,
+    *_IN_BACKWARD,
+    *_OF_WHOLE_TENSORS,
+    *_DIVISIONS,
+    *_OTHER_ARITHMETIC,
+    *GENERIC,
+)
+
+
+def reason_for(facts: Facts) -> Reason:
+    reason = next(reason for reason in REASONS if reason.applies(facts))
+    return reason._replace(what=reason.what.format(f=facts), fix=reason.fix.format(f=facts))

@@ -1,0 +1,160 @@
+"""A diagnosis as one screen of text."""
+
+import os
+import textwrap
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from nandbg._diagnosis.model import Diagnosis
+from nandbg._output import location, number, printable, short_path
+
+Row = dict[str, Any]
+_WIDTH, _MARGIN = 92, 7
+_SEVERITY = ("parameters", "optimizer-state", "running-statistic", "gradients", "loss")
+_BORN = {"input": "came in as an input", "optimizer": "was born in the optimizer"}
+_MAX_STAGES = 10
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+
+
+def report(diagnosis: Diagnosis) -> str:
+    origin = diagnosis.origin
+    blocks = [_wrapped(_headline(diagnosis))]
+    if origin:
+        blocks.append(_snippet(origin))
+    sections = [line for label, texts in _sections(diagnosis) for line in _section(label, texts)]
+    return printable("\n\n".join(filter(None, [*blocks, "\n".join(sections)])))
+
+
+def _headline(diagnosis: Diagnosis) -> str:
+    if diagnosis.harm is None:
+        return f"{diagnosis.verdict}: {diagnosis.explanation}"
+    by_kind = {incident["kind"]: incident for incident in diagnosis.incidents}
+    worst = next((by_kind[kind] for kind in _SEVERITY if kind in by_kind), diagnosis.harm)
+    damage, origin = worst["message"].rstrip(".:"), diagnosis.origin
+    if origin is None or origin["step"] != worst["step"]:
+        damage += f" at step {worst['step']}"
+    if origin is None:
+        return f"harmed: {damage}."
+    born = _BORN.get(origin["phase"], f"was born in {origin['phase']}")
+    rank = f", on rank {origin['rank']}" if origin.get("rank") else ""
+    return f"harmed: {damage}. The cause {born} at step {origin['step']}{rank}."
+
+
+def _snippet(origin: Row) -> str:
+    if not origin.get("file"):
+        return f"  --> {_op_of(origin)}, at an unknown line"
+    line, source = str(origin["line"]), origin.get("source") or ""
+    gutter = " " * len(line)
+    lines = [f"{gutter}--> {short_path(origin['file'])}:{line}"]
+    if not source:
+        return f"{lines[0]}, {_op_of(origin)}"
+    start, end = origin.get("columns") or (len(source) - len(source.lstrip()), len(source))
+    before, span = (
+        printable(text.replace("\t", " ")) for text in (source[:start], source[start:end])
+    )
+    carets = f"{' ' * len(before)}{'^' * max(len(span), 1)}"
+    lines.append(f"{line} | {source.replace(chr(9), ' ')}")
+    if len(carets) + len(_op_of(origin)) < _WIDTH:
+        return "\n".join([*lines, f"{gutter} | {carets} {_op_of(origin)}"])
+    return "\n".join([*lines, f"{gutter} | {carets}", f"{gutter} | {_op_of(origin)}"])
+
+
+def _op_of(origin: Row) -> str:
+    op = f"{origin['op']} in {origin['node']}" if origin.get("node") else origin["op"]
+    if origin["phase"] == "input":
+        op = {"watch": f"watched as {origin.get('name')}"}.get(op, op if "empty" in op else "input")
+    module = origin.get("module") and f"module {origin['module']}"
+    inside = [name for name in (origin.get("via"), module) if name]
+    return f"{op}, in {', '.join(inside)}" if inside else op
+
+
+def _sections(diagnosis: Diagnosis) -> Iterator[tuple[str, list[str]]]:
+    if diagnosis.harm is not None:
+        yield "what", [diagnosis.explanation]
+        yield "trend", _trend(diagnosis.trend) if diagnosis.trend else []
+        yield "path", [_path(diagnosis)] if diagnosis.path else []
+        yield "note", diagnosis.notes
+    for warning in diagnosis.warnings:
+        yield "warn", [f"At step {warning['step']}, {warning['message']} [{warning['code']}]."]
+    yield "help", [" ".join(diagnosis.fixes)]
+    if diagnosis.harm is not None:
+        yield "next", [_next(diagnosis)]
+
+
+def _section(label: str, texts: list[str]) -> list[str]:
+    lines = [
+        line
+        for text in filter(None, texts)
+        for line in ([text] if text.startswith(" ") else _wrapped(text, _MARGIN).split("\n"))
+    ]
+    return [f"{label if n == 0 else '':<{_MARGIN}}{line}" for n, line in enumerate(lines)]
+
+
+def _wrapped(text: str, margin: int = 0) -> str:
+    lines = textwrap.fill(text, _WIDTH - margin, break_long_words=False, break_on_hyphens=False)
+    return lines.replace(_NO_BREAK, " ")
+
+
+def _trend(trend: Row) -> list[str]:
+    if trend["quantity"] is None:
+        return ["Sudden. At every earlier step, this was finite."]
+    quantity, step = trend["quantity"][0].upper() + trend["quantity"][1:], trend["left_range_at"]
+    sentence = f"Sudden, not a drift. {quantity} jumped at step {step}:"
+    if trend["kind"] == "drift":
+        sentence = f"A drift, not one bad batch. {quantity} left its early range at step {step}:"
+    cells = [(str(point["step"]), number(point["value"], 3)) for point in trend["history"]]
+    width = max(len(text) for cell in cells for text in cell) + 2
+    steps, values = ("".join(text.rjust(width) for text in row) for row in zip(*cells, strict=True))
+    return [sentence, f"  step {steps}", f"  value{values}"]
+
+
+def _path(diagnosis: Diagnosis) -> str:
+    home = diagnosis.path[0]["file"]
+    stages = [stage for stage, _ in groupby(_stages(diagnosis.path, home))]
+    if len(stages) > _MAX_STAGES:
+        stages[_MAX_STAGES // 2 : -_MAX_STAGES // 2 + 1] = ["..."]
+    kinds = {incident["kind"]: incident for incident in diagnosis.incidents}
+    if "loss" in kinds and not kinds.keys() & {"gradients", "parameters"}:
+        stages.append("the loss")
+    elif "running-statistic" in kinds and "parameters" not in kinds:
+        stages.append("running statistics")
+    stages = [stage.replace(" ", _NO_BREAK) for stage in stages]
+    if ending := kinds.get("exception") or kinds.get("exit"):
+        name = ending["message"].partition(":")[0] if ending["kind"] == "exception" else "exit"
+        inside = f" in {ending['via']}" if ending["via"] else ""
+        stages.append(f"{name}{inside} ({_line(ending, home)}), which is only the symptom")
+    return f" ->{_NO_BREAK}".join(stages)
+
+
+def _stages(path: list[Row], home: str | None) -> Iterator[str]:
+    step = path[0]["step"]
+    for index, hop in enumerate(path):
+        if hop["inferred"]:
+            yield "outside torch (inferred)"
+        if hop["step"] != step:
+            step = hop["step"]
+            yield f"step {step}"
+        if hop["phase"] == "optimizer":
+            yield f"{hop['via'] or hop['op']} ({_line(hop, home)})"
+        elif hop["phase"] != "backward":
+            yield _line(hop, home)
+        elif index == 0:
+            yield f"{_line(hop, home)} backward"
+        else:
+            yield "gradients"
+
+
+def _line(row: Row, home: str | None) -> str:
+    is_home = row["file"] == home and row["line"]
+    return f"line {row['line']}" if is_home else location(row["file"], row["line"])
+
+
+def _next(diagnosis: Diagnosis) -> str:
+    origin, trend = diagnosis.origin, diagnosis.trend
+    if not (origin and "id" in origin):
+        return "run `nandbg why`" if not diagnosis.explanation else "nandbg repl"
+    if trend and trend["quantity"] and trend["file"]:
+        place = f"{os.path.basename(trend['file'])}:{trend['line']}"
+        return f"nandbg repl, then: history of {place if ' ' not in place else repr(place)}"
+    return f"nandbg repl, then: show {origin['id']}"

@@ -1,0 +1,124 @@
+"""Turning what the step hooks found into incidents: what is damaged, and by which births."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nandbg._output import number
+from nandbg.tracer._findings import Findings
+from nandbg.tracer._lineage.labels import Label, is_deliberate, union
+from nandbg.tracer._probe import Measure, Probe
+from nandbg.tracer._sites import Site
+from nandbg.tracer._stats import dense_part
+
+_NAMED = 8  # parameters
+
+
+def is_bad(measure: Measure) -> bool:
+    return measure[1] > 0 or measure[2] > 0
+
+
+class Damage:
+    def __init__(self, probe: Probe, findings: Findings) -> None:
+        self._probe, self._findings = probe, findings
+        self._first_hit: dict[int, int] = {}  # by a parameter's id(): its gradient's record
+        self._writes_checked = 0
+
+    def loss(self, label: Label, site: Site, loss: float | None) -> None:
+        message = f"the loss is {'not finite' if loss is None else number(loss)}"
+        self._findings.harm("loss", label, site, message, {"loss": loss})
+
+    def running_statistic(self, label: Label, site: Site) -> None:
+        owner = f" of {site.module.path}" if site.module.path else ""
+        message = f"the running statistics{owner} are not finite"
+        self._findings.harm("running-statistic", label, site, message, {})
+
+    def note_first_hit(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.grad is not None and (dense := dense_part(parameter.grad)) is not None:
+                self._first_hit.setdefault(id(parameter), self._probe.writer(dense))
+
+    def gradients(
+        self,
+        parameters: Sequence[Tensor],
+        raw: Sequence[Measure],
+        applied: Sequence[Measure],
+        site: Site,
+        loss: float | None,
+    ) -> None:
+        if not self._findings.wants("gradients"):
+            return
+        bad = [p.grad for p, measure in zip(parameters, applied, strict=True) if is_bad(measure)]
+        label = union(self._probe.lineage.label_of(grad, site) for grad in bad if grad is not None)
+        details = self._extent(parameters, applied)
+        details |= {"loss": loss, "before_clipping": self._extent(parameters, raw)}
+        message = _sentence(details, "gradient elements")
+        self._findings.harm("gradients", label, site, message, details)
+
+    def weights(
+        self,
+        parameters: Sequence[Tensor],
+        any_bad: bool,
+        site: Site,
+        loss: float | None,
+        rate: float | None,
+    ) -> None:
+        """`any_bad` covers only the parameters that had gradients."""
+        if not ((any_bad or self._has_new_writes()) and self._findings.wants("parameters")):
+            return
+        suspects = [p for p in parameters if any_bad or self._probe.lineage.is_tainted(p)]
+        if label := self._harmful(suspects, site):
+            details = self._extent(parameters, self._probe.measure(parameters))
+            details |= {"loss": loss, "learning_rate": rate}
+            self._findings.harm("parameters", label, site, _sentence(details, "weights"), details)
+
+    def optimizer_state(self, optimizer: Optimizer, site: Site) -> None:
+        if not (self._has_new_writes() and self._findings.wants("optimizer-state")):
+            return
+        suspects = [
+            (name, value)
+            for state in optimizer.state.values()
+            if isinstance(state, dict)
+            for name, value in state.items()
+            if isinstance(value, Tensor) and self._probe.lineage.is_tainted(value)
+        ]
+        bad = [(name, value) for name, value in suspects if self._harmful([value], site)]
+        if label := self._harmful([value for _, value in bad], site):
+            names = list(dict.fromkeys(str(name) for name, _ in bad))
+            message = f"{type(optimizer).__name__}'s {' and '.join(names[:3])} became non-finite"
+            self._findings.harm("optimizer-state", label, site, message, {"states": names[:_NAMED]})
+
+    def end_step(self) -> None:
+        self._first_hit = {}
+        self._writes_checked = self._probe.lineage.non_finite_writes
+        self._findings.end_step()
+
+    def _has_new_writes(self) -> bool:
+        return self._probe.lineage.non_finite_writes != self._writes_checked
+
+    def _harmful(self, tensors: Sequence[Tensor], site: Site) -> Label:
+        """An infinity written into a parameter on purpose, such as a banned transition, is not."""
+        label = union(self._probe.lineage.label_of(tensor, site) for tensor in tensors)
+        return () if is_deliberate(label) else label
+
+    def _extent(self, parameters: Sequence[Tensor], measures: Sequence[Measure]) -> dict[str, Any]:
+        bad = [
+            (p, measure) for p, measure in zip(parameters, measures, strict=True) if is_bad(measure)
+        ]
+        bad.sort(key=lambda hit: self._first_hit.get(id(hit[0]), float("inf")))
+        return {
+            "nan": int(sum(measure[1] for _, measure in bad)),
+            "inf": int(sum(measure[2] for _, measure in bad)),
+            "elements": sum(parameter.numel() for parameter in parameters),
+            "parameters": len(bad),
+            "of_parameters": len(parameters),
+            "first_hit": [self._probe.names.of_parameter(p) for p, _ in bad[:_NAMED]],
+        }
+
+
+def _sentence(extent: dict[str, Any], noun: str) -> str:
+    count = extent["nan"] + extent["inf"]
+    kind = " or ".join(word for word, key in (("NaN", "nan"), ("Inf", "inf")) if extent[key])
+    return f"{count:,} of {extent['elements']:,} {noun} {'is' if count == 1 else 'are'} {kind}"

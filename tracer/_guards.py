@@ -1,0 +1,74 @@
+"""Trouble that the program's own guards contain, and that is worth a warning once it persists."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from nandbg._output import number
+from nandbg.tracer._findings import Findings
+from nandbg.tracer._lineage.labels import Label, union
+from nandbg.tracer._probe import Probe
+from nandbg.tracer._sites import Site
+
+_SCRUBS = 3  # steps
+# GradScaler finds its scale by skipping, and starts at 2^16: a run of 16 can be healthy.
+_SKIP_WINDOW, _SKIPS = 40, 20
+_COLLAPSED_SCALE = 1.0  # below this, scaling cannot be what overflows
+
+
+class Guards:
+    def __init__(self, probe: Probe, findings: Findings) -> None:
+        self._probe, self._findings = probe, findings
+        self._bad: Label = ()  # the gradients that the last backward pass left
+        self._bad_site: Site | None = None
+        self._bad_parameters: set[int] = set()
+        self._passes = 0
+        self._scrubs, self._last_scrub = 0, -1
+        self._skips: deque[bool] = deque(maxlen=_SKIP_WINDOW)
+
+    def after_bad_backward(self, leaves: Sequence[Tensor], site: Site) -> None:
+        named = [leaf for leaf in leaves if self._probe.names.of_leaf(leaf)]
+        if named and not self._findings.is_harmed:
+            label_of = self._probe.lineage.label_of
+            self._bad = union(label_of(p.grad, site) for p in named if p.grad is not None)
+            self._bad_site, self._bad_parameters = site, set(map(id, named))
+
+    def before_backward(self) -> None:
+        self._discard()  # no optimizer took them: the program skipped the step itself
+        self._passes += 1
+
+    def before_update(self, parameters: Sequence[Tensor], is_damaged: bool) -> None:
+        if is_damaged:
+            self._bad = ()
+        elif self._bad and not self._bad_parameters.isdisjoint(map(id, parameters)):
+            self._discard()
+
+    def _discard(self) -> None:
+        label, self._bad = self._bad, ()
+        if label and self._bad_site is not None:
+            self._probe.lineage.ledger.fate(label, "scrubbed", self._bad_site)
+            self.scrubbed(label, self._bad_site)
+
+    def scrubbed(self, label: Label, site: Site) -> None:
+        if self._last_scrub != self._passes:
+            self._scrubs, self._last_scrub = self._scrubs + 1, self._passes
+            if self._scrubs == _SCRUBS:
+                message = (
+                    f"non-finite gradients were replaced or dropped in {_SCRUBS} backward passes"
+                )
+                self._findings.warn("gradients-scrubbed", label, site, message)
+
+    def after_scaled_step(self, scaler: Any, skipped: bool, site: Site) -> None:
+        self._skips.append(skipped)
+        label, self._bad = self._bad, ()
+        if not skipped:
+            return
+        self._probe.lineage.ledger.fate(label, "skipped", site)
+        if (scale := scaler.get_scale()) < _COLLAPSED_SCALE:
+            message = f"GradScaler's scale has fallen to {number(scale)}, and it still skips steps"
+            self._findings.warn("loss-scale-collapse", label, site, message)
+        if (count := sum(self._skips)) >= _SKIPS:
+            message = f"GradScaler skipped {count} of the last {len(self._skips)} steps"
+            self._findings.warn("steps-skipped", label, site, message)

@@ -1,0 +1,160 @@
+"""Where the tracer is called from: backward, optimizers, GradScaler, NumPy and exit.
+
+Each hook does its own work inside `probe.guarded`, and calls the user's code and `act` outside it.
+"""
+
+import _sitebuiltins
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from nandbg.tracer._exits import Exits
+from nandbg.tracer._findings import Findings
+from nandbg.tracer._patches import Patches, hidden_from_compiler
+from nandbg.tracer._probe import Probe
+from nandbg.tracer._steps import Steps
+
+_Original = Callable[..., Any]
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+class Hooks:
+    def __init__(self, probe: Probe, steps: Steps, exits: Exits, findings: Findings) -> None:
+        self._probe, self._steps, self._exits, self._findings = probe, steps, exits, findings
+        self._guarded = probe.guarded
+        self._patches = Patches()
+
+    def install(self) -> None:
+        patches, scaler = self._patches, torch.amp.grad_scaler.GradScaler
+        patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
+        patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
+        patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
+        patches.wrap(scaler, "scale", self._scale)
+        patches.wrap(scaler, "unscale_", self._unscale)
+        patches.wrap(scaler, "step", self._scaled_step)
+        patches.wrap(Tensor, "numpy", self._leave_torch)
+        patches.wrap(Tensor, "tolist", self._leave_torch)
+        patches.wrap(sys, "exit", self._exit)
+        patches.wrap(_sitebuiltins.Quitter, "__call__", self._quit)
+        patches.wrap(threading, "excepthook", self._thread_died)
+
+    def remove(self) -> None:
+        self._patches.undo()
+
+    def _backward(self, run: _Original, roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._probe.recording:
+            return run(roots, *args, **kwargs)
+        accumulates = bool(kwargs.get("accumulate_grad"))
+        creates_graph = len(args) > 2 and bool(args[2])  # as for a gradient penalty: not a loss
+        if (accumulates or not creates_graph) and torch._C._current_autograd_node() is None:
+            self._guarded(self._steps.before_backward, roots)
+            self._findings.act()
+        token, leaves = self._guarded(self._probe.begin_backward, _nodes_of(roots)) or (None, [])
+        try:
+            result = run(roots, *args, **kwargs)
+        finally:
+            self._guarded(self._probe.end_backward, token)
+        if accumulates:
+            self._guarded(self._steps.after_backward, leaves)
+        return result
+
+    @hidden_from_compiler
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Arguments | None:
+        if _is_nested_step() or not self._probe.recording:
+            return None
+        # With a closure, the gradients do not exist yet.
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._checked(optimizer, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._checked(optimizer, args[1]), *args[2:]), kwargs
+        self._guarded(self._steps.before_update, optimizer)
+        self._findings.act()
+        return None
+
+    def _checked(self, optimizer: Optimizer, closure: _Original) -> _Original:
+        def checked_closure(*args: Any, **kwargs: Any) -> Any:  # sites know it by this name
+            loss = closure(*args, **kwargs)
+            self._guarded(self._steps.before_update, optimizer)
+            self._findings.act()
+            return loss
+
+        return checked_closure
+
+    @hidden_from_compiler
+    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if not _is_nested_step():
+            self._guarded(self._steps.after_update, optimizer)
+            self._findings.act()
+
+    def _scale(self, scale: _Original, scaler: Any, outputs: Any) -> Any:
+        if scaler.is_enabled():
+            self._guarded(self._steps.scaling, outputs)
+        return scale(scaler, outputs)
+
+    def _unscale(self, unscale: _Original, scaler: Any, optimizer: Optimizer) -> Any:
+        result = unscale(scaler, optimizer)
+        if scaler.is_enabled():
+            self._guarded(self._steps.unscaled, optimizer)
+        return result
+
+    def _scaled_step(
+        self, step: _Original, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        finished = self._steps.finished
+        result = step(scaler, optimizer, *args, **kwargs)
+        if scaler.is_enabled():
+            stepped = self._steps.finished != finished  # a skipped step fires no hook
+            self._guarded(self._steps.after_scaled_step, scaler, optimizer, stepped)
+            self._findings.act()
+        return result
+
+    def _leave_torch(self, convert: _Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = convert(tensor, *args, **kwargs)
+        if self._probe.recording and self._probe.lineage.non_finite_writes:
+            self._guarded(self._note_escape, tensor, convert.__name__)
+        return result
+
+    def _note_escape(self, tensor: Tensor, how: str) -> None:
+        if self._probe.lineage.is_tainted(tensor):
+            self._probe.lineage.leaves_torch(tensor, self._probe.sites.here(how))
+
+    def _exit(self, exit: _Original, status: object = None, /) -> Any:
+        self._guarded(self._exits.exit_called, status)
+        return exit(status)
+
+    def _quit(self, quit: _Original, quitter: object, code: object = None) -> Any:
+        self._guarded(self._exits.exit_called, code)
+        return quit(quitter, code)
+
+    def _thread_died(self, report: _Original, args: Any) -> Any:
+        result = report(args)
+        if self._probe.recording and args.exc_value is not None:
+            self._guarded(self._exits.uncaught, args.exc_value)
+            self._findings.act(may_interrupt=False)
+        return result
+
+
+def _nodes_of(roots: Any) -> list[Any]:
+    nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    return [node for node in nodes if node is not None]
+
+
+def _is_nested_step() -> bool:
+    """A subclass's `super().step()`, or an optimizer that wraps another, is one step."""
+    frame, wrappers = sys._getframe(1).f_back, 0
+    while frame is not None and frame.f_code.co_name != "checked_closure":
+        wrappers += frame.f_code is _STEP_WRAPPER
+        frame = frame.f_back
+    return wrappers > 1

@@ -1,0 +1,1 @@
+"""The slow path, shared by the probes: which births each non-finite element descends from."""

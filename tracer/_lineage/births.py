@@ -1,0 +1,124 @@
+"""Making births, for ops and for values that torch did not compute."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from nandbg._records import BORN_INF, BORN_NAN
+from nandbg.tracer._lineage import elements
+from nandbg.tracer._lineage.attribution import Output, Share
+from nandbg.tracer._lineage.elements import Mask
+from nandbg.tracer._lineage.escapes import Escapes
+from nandbg.tracer._lineage.flow import mentions_infinity
+from nandbg.tracer._lineage.labels import (
+    Birth,
+    Hop,
+    Label,
+    Provenance,
+    extended,
+    is_deliberate,
+    label_of,
+    union,
+)
+from nandbg.tracer._lineage.ledger import Ledger
+from nandbg.tracer._lineage.operands import Operands
+from nandbg.tracer._lineage.snapshot import Snapshots
+from nandbg.tracer._ops import Call
+from nandbg.tracer._probe import Allocation, Probe
+from nandbg.tracer._sites import Site
+from nandbg.tracer._stats import EMPTY, Stats
+
+# Ops that write a scalar argument as it is.
+_FILLS = frozenset(
+    "full full_like new_full fill masked_fill index_fill scalar_tensor scatter constant_pad_nd pad "
+    "where threshold fill_diagonal nan_to_num".split()
+)
+# Scalar arguments for which infinity only means "no bound" or "the max norm".
+_LIMITS = frozenset(("min", "max", "min_val", "max_val", "ord", "p", "threshold"))
+
+
+class Births:
+    def __init__(self, probe: Probe, ledger: Ledger, escapes: Escapes) -> None:
+        self._probe, self._ledger, self._escapes = probe, ledger, escapes
+        self._snapshots = Snapshots()
+
+    def of_op(
+        self, call: Call, operands: Operands, output: Output, shares: Sequence[Share], hop: Hop
+    ) -> Label:
+        """The label of the elements that this op made non-finite."""
+        masks = [share.mask for share in shares if share.is_born and share.mask is not None]
+        mask = np.logical_or.reduce(masks) if masks else None
+        made_nan = bool(output.stats.nan) and (
+            mask is None or bool((mask & elements.nan_mask(output.tensor, output.stats)).any())
+        )
+        provenance, earlier = self._provenance(call, hop.site, made_nan)
+        snapshot = self._snapshots.of_op(call, operands, output, mask, hop.site.id)
+        inputs = [operand.record for operand in operands.values()]
+        kind = "nan" if made_nan else "inf"
+        birth = Birth(
+            hop.record, hop.step, hop.site, kind, provenance, hop.record, inputs, snapshot
+        )
+        return self._labelled(birth, earlier)
+
+    def _provenance(self, call: Call, site: Site, made_nan: bool) -> tuple[Provenance, Label]:
+        scalars = [
+            value
+            for name, value in zip(call.op.arguments, call.args, strict=True)
+            if isinstance(value, float) and not math.isfinite(value)
+            if math.isnan(value) or name not in _LIMITS
+        ]
+        if not scalars:
+            return Provenance.COMPUTED, ()
+        is_nan = any(map(math.isnan, scalars))
+        if not is_nan and mentions_infinity(site.frame):
+            return Provenance.COMPUTED if made_nan else Provenance.DELIBERATE, ()
+        stats = EMPTY._replace(nan=int(is_nan), inf=int(not is_nan))
+        is_fill = not made_nan and call.op.name.rstrip("_") in _FILLS
+        # A library's own mask is never the user's number.
+        earlier = () if is_fill and site.via else self._escapes.behind(site, stats, None)
+        return Provenance.DELIBERATE if is_fill else Provenance.SCALAR, earlier
+
+    def of_input(
+        self,
+        dense: Tensor,
+        stats: Stats,
+        mask: Mask | None,
+        site: Site,
+        made: Allocation | None = None,
+        provenance: Provenance = Provenance.INPUT,
+    ) -> Label:
+        """Write the record of a non-finite input, and return its label.
+
+        `made` is the op that first had the tensor, if its contents were not scanned then.
+        """
+        probe, earlier = self._probe, ()
+        input_site, step = (made.site, made.step) if made else (site, probe.step)
+        if input_site.phase != "input":
+            input_site = probe.sites.as_input(site)
+        flags = stats.flags | (BORN_NAN if stats.nan else 0) | (BORN_INF if stats.inf else 0)
+        record = probe.write(input_site, probe.sites.layout(dense), stats, flags, step=step)
+        probe.set_writer(dense, record, whole=False)
+        if provenance is Provenance.INPUT:
+            if not stats.nan and mentions_infinity(input_site.frame):
+                provenance = Provenance.DELIBERATE
+            else:
+                earlier = self._escapes.behind(site, stats, dense)
+                if not stats.nan and (is_deliberate(earlier) or _looks_like_a_mask(dense, stats)):
+                    provenance = Provenance.DELIBERATE
+        snapshot = self._snapshots.of_input(dense, stats, mask, input_site.id)
+        kind, created = "nan" if stats.nan else "inf", made.record if made else record
+        birth = Birth(record, step, input_site, kind, provenance, created, (), snapshot)
+        return self._labelled(birth, earlier)
+
+    def _labelled(self, birth: Birth, earlier: Label) -> Label:
+        self._ledger.born(birth)
+        comeback = Hop(birth.id, birth.site, birth.step, inferred=True)
+        return union([label_of(birth), extended(earlier, comeback)])
+
+
+def _looks_like_a_mask(dense: Tensor, stats: Stats) -> bool:
+    """Nothing but -inf and one other value: `x[mask] = LOWEST`, or a mask made before tracing."""
+    is_flat = stats.min == stats.max or math.isnan(stats.min)
+    return is_flat and dense.is_floating_point() and dense.max().item() != math.inf

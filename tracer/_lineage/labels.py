@@ -1,0 +1,98 @@
+"""Labels: the births behind a non-finite element, each with the ops that carried it there."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+from nandbg.tracer._sites import Site
+
+if TYPE_CHECKING:
+    from nandbg.tracer._lineage.snapshot import Snapshot
+
+MAX_TRAILS = 8
+_MAX_HOPS = 96
+_KEPT_AT_EACH_END = 24
+
+
+class Provenance(StrEnum):
+    COMPUTED = "computed"
+    INPUT = "input"
+    UNINITIALISED = "uninitialised"
+    SCALAR = "scalar"  # a Python number that was already non-finite
+    DELIBERATE = "deliberate"  # an infinity that the program wrote on purpose
+
+
+@dataclass(eq=False, slots=True)
+class Birth:
+    id: int  # its record
+    step: int
+    site: Site
+    kind: str
+    provenance: Provenance
+    created: int  # orders births: uninitialised memory is older than its discovery
+    inputs: Sequence[int]
+    snapshot: "Snapshot | None"
+    is_stored: bool = False
+
+    @property
+    def precedence(self) -> tuple[bool, int]:
+        """Of the births that reach a harm, the least is its origin."""
+        return self.provenance is Provenance.DELIBERATE, self.created
+
+
+class Hop(NamedTuple):
+    record: int
+    site: Site
+    step: int
+    inferred: bool = False  # the value came back from outside torch here
+
+
+class Trail(NamedTuple):
+    birth: Birth
+    hops: tuple[Hop, ...]
+
+
+Label = tuple[Trail, ...]  # the origin comes first
+
+
+def label_of(birth: Birth) -> Label:
+    return (Trail(birth, (Hop(birth.id, birth.site, birth.step),)),)
+
+
+def births_of(label: Label) -> tuple[Birth, ...]:
+    return tuple(trail.birth for trail in label)
+
+
+def is_deliberate(label: Label) -> bool:
+    return bool(label) and label[0].birth.provenance is Provenance.DELIBERATE
+
+
+def union(labels: Iterable[Label]) -> Label:
+    trails: dict[Birth, Trail] = {}
+    for label in labels:
+        for trail in label:
+            trails.setdefault(trail.birth, trail)
+    return tuple(sorted(trails.values(), key=lambda trail: trail.birth.precedence)[:MAX_TRAILS])
+
+
+def extended(label: Label, hop: Hop) -> Label:
+    return tuple(Trail(birth, _shortened((*hops, hop))) for birth, hops in label)
+
+
+def _shortened(hops: tuple[Hop, ...]) -> tuple[Hop, ...]:
+    """A NaN weight passes through ops for ever. Keep one hop for each line, and then the ends."""
+    if len(hops) <= _MAX_HOPS:
+        return hops
+    turns = [hop for before, hop in pairwise(hops[:-1]) if _is_turn(before, hop)]
+    if len(turns) > 2 * _KEPT_AT_EACH_END:
+        middle = turns[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]
+        inferred = [hop for hop in middle if hop.inferred][:1]
+        turns = [*turns[:_KEPT_AT_EACH_END], *inferred, *turns[-_KEPT_AT_EACH_END:]]
+    return (hops[0], *turns, hops[-1])
+
+
+def _is_turn(before: Hop, hop: Hop) -> bool:
+    same_place = hop.site.frame is before.site.frame and hop.site.phase == before.site.phase
+    return hop.inferred or not same_place

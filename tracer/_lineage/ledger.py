@@ -1,0 +1,77 @@
+"""Writing births, their paths and their fates to the evidence ring."""
+
+from nandbg._output import json_ready
+from nandbg.tracer._cache import Cache
+from nandbg.tracer._journal import Journal, Priority
+from nandbg.tracer._lineage.labels import Birth, Label
+from nandbg.tracer._lineage.replay import packed_call, replayed
+from nandbg.tracer._sites import Site
+
+_EXAMPLES_PER_SITE = 3
+
+
+class Ledger:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._examples: Cache[int, int] = Cache()
+        self._fates: Cache[tuple[int, str, int], bool] = Cache()
+        self._with_operands: Cache[int, bool] = Cache()
+
+    def born(self, birth: Birth) -> None:
+        """Store a site's first few births. Any later one is stored only if something cites it."""
+        seen = self._examples.get(birth.site.id, 0)
+        if seen < _EXAMPLES_PER_SITE:
+            self._examples.put(birth.site.id, seen + 1)
+            self._store(birth, Priority.EXAMPLE)
+
+    def cite(self, finding: int, label: Label) -> None:
+        for birth, hops in label:
+            self._store(birth, Priority.FINDING)
+            self._journal.emit(
+                Priority.FINDING,
+                "causes",
+                finding_id=finding,
+                birth_id=birth.id,
+                op_ids=[hop.record for hop in hops],
+                site_ids=[hop.site.id for hop in hops],
+                steps=[hop.step for hop in hops],
+                inferred=[hop.inferred for hop in hops],
+            )
+
+    def keep_operands(self, birth: Birth) -> None:
+        snapshot = birth.snapshot
+        if snapshot is None or snapshot.op is None or birth.id in self._with_operands:
+            return
+        self._with_operands.put(birth.id, True)
+        call = packed_call(snapshot)
+        reason = None if call else snapshot.not_kept or "one of them is not a tensor or a number"
+        self._journal.emit(
+            Priority.FINDING, "operands", birth_id=birth.id, packed_call=call, not_kept=reason
+        )
+
+    def knows_fate(self, label: Label, fate: str, site: Site) -> bool:
+        return all((trail.birth.site.id, fate, site.id) in self._fates for trail in label)
+
+    def fate(self, label: Label, fate: str, site: Site) -> None:
+        for birth, _ in label:
+            if (key := (birth.site.id, fate, site.id)) not in self._fates:
+                self._fates.put(key, True)
+                row = {"birth_site_id": birth.site.id, "fate": fate, "site_id": site.id}
+                self._journal.emit(Priority.EXAMPLE, "fates", **row)
+
+    def _store(self, birth: Birth, priority: Priority) -> None:
+        if birth.is_stored:
+            return
+        snapshot = birth.snapshot
+        birth.is_stored = self._journal.emit(
+            priority,
+            "births",
+            id=birth.id,
+            step=birth.step,
+            site_id=birth.site.id,
+            kind=birth.kind,
+            provenance=birth.provenance.value,
+            created_id=birth.created,
+            input_ids=list(birth.inputs[:64]),
+            details=json_ready(snapshot.facts | replayed(snapshot)) if snapshot else {},
+        )

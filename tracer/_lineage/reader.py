@@ -1,0 +1,91 @@
+"""Reading a tensor's non-finite elements back to their labels. What nothing explains is an input."""
+
+import numpy as np
+from torch import Tensor
+
+from nandbg.tracer._lineage import elements
+from nandbg.tracer._lineage.births import Births
+from nandbg.tracer._lineage.elements import Mask
+from nandbg.tracer._lineage.labels import Provenance
+from nandbg.tracer._lineage.operands import Operand, Part
+from nandbg.tracer._lineage.taint import Region, Taints
+from nandbg.tracer._probe import MAX_INPUT_SCAN, Allocation, Probe
+from nandbg.tracer._sites import Site
+from nandbg.tracer._stats import UNSCANNED, Stats, can_be_non_finite
+
+_UNSCANNED_SINCE = "_nandbg_unscanned"
+
+
+class Reader:
+    def __init__(self, probe: Probe, taints: Taints, births: Births) -> None:
+        self._probe, self._taints, self._births = probe, taints, births
+
+    def take_in(self, dense: Tensor, site: Site, input_site: Site) -> int:
+        """Record a tensor whose contents torch did not compute, and return the record."""
+        probe = self._probe
+        is_large = dense.numel() > MAX_INPUT_SCAN
+        stats = UNSCANNED if is_large and can_be_non_finite(dense) else probe.scan(dense)
+        if stats.flags:
+            made = Allocation(input_site, probe.step, probe.position())
+            self._explain(dense, stats, None, site, made, Provenance.INPUT)
+            return probe.writer(dense)
+        record = probe.write(input_site, probe.sites.layout(dense), stats, 0)
+        probe.set_writer(dense, record)
+        if stats is UNSCANNED:
+            made = Allocation(input_site, probe.step, record)
+            vars(dense.untyped_storage())[_UNSCANNED_SINCE] = (self._probe, made)
+        return record
+
+    def uninitialised(self, dense: Tensor, stats: Stats, input_site: Site) -> None:
+        label = self._births.of_input(
+            dense, stats, None, input_site, None, Provenance.UNINITIALISED
+        )
+        self._taints.written(dense, [Region(label, None)])
+
+    def read(self, dense: Tensor, site: Site, exact: bool = True) -> Operand:
+        stats = self._probe.scan(dense)
+        parts = self._parts(dense, stats, site, exact) if stats.flags else []
+        if not stats.flags and can_be_non_finite(dense) and elements.covers_storage(dense):
+            self._taints.cleaned(dense, is_whole=True)  # NumPy may have cleaned it
+        return Operand(dense, stats, self._probe.writer(dense), parts)
+
+    def _parts(self, dense: Tensor, stats: Stats, site: Site, exact: bool) -> list[Part]:
+        if self._taints.of(dense) is None:
+            self._discover(dense, stats, None, site)
+        taint = self._taints.ensure(dense)
+        kinds = [is_nan for is_nan, count in ((True, stats.nan), (False, stats.inf)) if count]
+        if not (exact and taint.has_listed) or dense.numel() > elements.MAX_ELEMENTS:
+            return [Part(taint.everything(), is_nan, None) for is_nan in kinds]
+        bad, nan = elements.bad_mask(dense), elements.nan_mask(dense, stats)
+        parts = []
+        for label, chosen in taint.look_up(elements.offsets_of(dense, bad)):
+            mask = np.zeros(dense.shape, np.bool_)
+            mask[bad] = chosen
+            label = label or self._discover(dense, stats, mask, site).label
+            of_each_kind = [(is_nan, mask & (nan == is_nan)) for is_nan in kinds]
+            parts += [Part(label, is_nan, part) for is_nan, part in of_each_kind if part.any()]
+        return parts
+
+    def _discover(self, dense: Tensor, stats: Stats, mask: Mask | None, site: Site) -> Region:
+        """No recorded op wrote these elements as they are."""
+        storage = dense.untyped_storage()
+        allocation = self._probe.allocation(dense)
+        if allocation and storage.resizable():  # else NumPy shares it, and may have written it
+            return self._explain(dense, stats, mask, site, allocation, Provenance.UNINITIALISED)
+        owner, made = vars(storage).get(_UNSCANNED_SINCE, (None, None))
+        made = made if owner is self._probe else None
+        return self._explain(dense, stats, mask, site, made, Provenance.INPUT)
+
+    def _explain(
+        self,
+        dense: Tensor,
+        stats: Stats,
+        mask: Mask | None,
+        site: Site,
+        made: Allocation | None,
+        provenance: Provenance,
+    ) -> Region:
+        region = Region(self._births.of_input(dense, stats, mask, site, made, provenance), mask)
+        # Listed one by one, so that a later write from outside torch is a birth of its own.
+        self._taints.add(dense, [region])
+        return region

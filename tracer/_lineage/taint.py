@@ -1,0 +1,148 @@
+"""What a storage remembers about its non-finite elements.
+
+Only elements that are non-finite now are ever looked up, so an entry for one that has since been
+overwritten does no harm.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nandbg.tracer._lineage import elements
+from nandbg.tracer._lineage.elements import Mask, Offsets
+from nandbg.tracer._lineage.labels import Label, union
+from nandbg.tracer._probe import Probe
+
+MAX_LISTED = 2**16  # elements of one storage with a label of their own
+_MAX_LABELS = 256
+_SMALL_STORAGE = 2**18  # bytes: cheap enough to rescan after a partial write
+_ATTRIBUTE = "_nandbg_taint"
+
+
+class Region(NamedTuple):
+    label: Label
+    mask: Mask | None  # None: every non-finite element of the tensor
+
+
+class Taint:
+    def __init__(self, owner: object, rest: Label = ()) -> None:
+        self.owner = owner
+        self.rest = rest  # for the elements that are not listed
+        self._offsets: Offsets = np.empty(0, np.int64)  # sorted
+        self._which: NDArray[np.intp] = np.empty(0, np.intp)
+        self._labels: list[Label] = []
+
+    @property
+    def has_listed(self) -> bool:
+        return bool(self._labels)
+
+    def everything(self) -> Label:
+        return union([self.rest, *self._labels]) if self._labels else self.rest
+
+    def look_up(self, offsets: Offsets) -> list[tuple[Label, Mask]]:
+        """The labels at these offsets. The label is empty where nothing explains an element."""
+        if not self._labels:
+            return [(self.rest, np.ones(len(offsets), np.bool_))]
+        nearest = np.searchsorted(self._offsets, offsets).clip(max=len(self._offsets) - 1)
+        which = np.where(self._offsets[nearest] == offsets, self._which[nearest], -1)
+        labels = [*self._labels, self.rest]
+        return [(labels[index], which == index) for index in np.unique(which)]
+
+    def add(self, label: Label, offsets: Offsets) -> None:
+        if len(offsets) > MAX_LISTED:
+            self.rest = union([self.rest, label])
+            self._keep(~np.isin(self._offsets, offsets))
+            return
+        which = np.concatenate([np.full(len(offsets), len(self._labels)), self._which])
+        self._offsets, newest = np.unique(np.append(offsets, self._offsets), return_index=True)
+        self._which = which[newest]
+        self._labels.append(label)
+        if len(self._labels) > _MAX_LABELS:
+            self._merge_older_labels()
+        while len(self._offsets) > MAX_LISTED:
+            commonest = np.bincount(self._which).argmax()
+            self.rest = union([self.rest, self._labels[commonest]])
+            self._keep(self._which != commonest)
+
+    def forget_finite(self, tensor: Tensor) -> None:
+        if self._labels:
+            memory = elements.whole_storage(tensor)
+            self._keep(self._offsets < memory.nbytes)
+            self._keep(elements.bad_mask(memory[self._offsets // tensor.element_size()]))
+
+    def _merge_older_labels(self) -> None:
+        """Births at the same sites share the first one's label, which keeps their line right."""
+        first: dict[tuple[int, ...], int] = {}
+        target = np.arange(len(self._labels))
+        for index, label in enumerate(self._labels[: -_MAX_LABELS // 2]):
+            target[index] = first.setdefault(tuple(t.birth.site.id for t in label), index)
+        self._which = target[self._which]
+        self._keep(np.ones(len(self._which), np.bool_))
+
+    def _keep(self, kept: Mask) -> None:
+        self._offsets = self._offsets[kept]
+        used, self._which = np.unique(self._which[kept], return_inverse=True)
+        self._labels = [self._labels[index] for index in used]
+
+
+class Taints:
+    """A taint lives on its storage's Python object, so it dies with it and pins its births."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._owner = object()  # tells these taints from those of an earlier install()
+
+    def of(self, dense: Tensor) -> Taint | None:
+        taint: Taint | None = vars(dense.untyped_storage()).get(_ATTRIBUTE)
+        return taint if taint is not None and taint.owner is self._owner else None
+
+    def ensure(self, dense: Tensor) -> Taint:
+        return self.of(dense) or self._set(dense, Taint(self._owner))
+
+    def written(self, dense: Tensor, regions: Sequence[Region]) -> None:
+        """The whole of this view was written, and these are its non-finite elements."""
+        if not regions:
+            self.cleaned(dense, is_whole=elements.covers_storage(dense))
+            return
+        if elements.covers_storage(dense):
+            *regions, largest = sorted(regions, key=_size) if len(regions) > 1 else regions
+            self._set(dense, Taint(self._owner, largest.label))
+        self.add(dense, regions)
+
+    def add(self, dense: Tensor, regions: Sequence[Region]) -> None:
+        taint = self.ensure(dense)
+        for label, mask in regions:
+            if dense.numel() > elements.MAX_ELEMENTS:
+                taint.rest = union([taint.rest, label])
+            else:
+                bad = elements.bad_mask(dense) if mask is None else mask
+                taint.add(label, elements.offsets_of(dense, bad))
+
+    def cleaned(self, dense: Tensor, is_whole: bool) -> None:
+        """Finite values were written. Ops on a storage that is clean again are fast again."""
+        if (taint := self.of(dense)) is None:
+            return
+        if not is_whole:
+            if not (dense.is_floating_point() or dense.is_complex()):
+                return
+            taint.forget_finite(dense)
+            if taint.has_listed or (taint.rest and self._may_hold_non_finite(dense)):
+                return
+        del vars(dense.untyped_storage())[_ATTRIBUTE]
+        self._probe.mark(dense, False)
+
+    def _may_hold_non_finite(self, dense: Tensor) -> bool:
+        memory = elements.whole_storage(dense)
+        return memory.nbytes > _SMALL_STORAGE or bool(self._probe.scan(memory).flags)
+
+    def _set(self, dense: Tensor, taint: Taint) -> Taint:
+        vars(dense.untyped_storage())[_ATTRIBUTE] = taint
+        self._probe.mark(dense, True)
+        return taint
+
+
+def _size(region: Region) -> int:
+    return 0 if region.mask is None else int(np.count_nonzero(region.mask))

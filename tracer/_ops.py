@@ -1,0 +1,193 @@
+"""What an operator reads and writes: its schema, corrected where the schema is silent."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Role(IntEnum):
+    IGNORE = 0
+    VIEW = 1  # writes no value, but may make an autograd node
+    ALLOCATE = 2  # returns uninitialised memory
+    ADOPT = 3  # brings in contents that torch did not compute
+    COMPUTE = 4
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Collectives return before their results exist.
+_IGNORED_NAMESPACES = _names("profiler prim c10d _c10d_functional c10d_functional")
+_IGNORED = _names("""
+    record_stream is_pinned is_same_size is_set_to is_coalesced _nnz sparse_dim dense_dim
+    _has_compatible_shallow_copy_type _fused_sdp_choice _has_same_storage_numel
+    sym_size sym_stride sym_numel sym_storage_offset size stride numel dim is_contiguous""")
+_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+_ALLOCATING = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_ADOPTING = _names("lift_fresh lift_fresh_copy set_")
+_SHAPE_ONLY_SELF = _names("""
+    zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full
+    _new_zeros_with_same_feature_meta copy copy_ fill fill_ zero_ normal_ uniform_ bernoulli_
+    random_ exponential_ cauchy_ geometric_ log_normal_ _foreach_zero_ _foreach_copy_""")
+# The argument that is scanned in place of the destination, which may be a whole replay buffer.
+_INDEXED_SOURCES = {
+    **dict.fromkeys(("index_put_", "_index_put_impl_"), "values"),
+    **dict.fromkeys(("index_copy_", "index_add_", "put_", "masked_scatter_"), "source"),
+    **dict.fromkeys(("scatter_", "scatter_add_"), "src"),
+}
+_BATCH_NORMS = _names("batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm")
+_STATISTICS_UPDATES = _names("""
+    batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts""")
+RUNNING_STATISTICS = _names("running_mean running_var")
+# In-place ops whose own operand explains a birth, so a small one is copied first.
+_RISKY_IN_PLACE = _names("div_ log_ log1p_ log2_ log10_ sqrt_ rsqrt_ exp_ pow_ reciprocal_ atanh_")
+SMALL_OPERAND = 16384
+# Elementwise ops that torch does not tag as pointwise.
+_UNTAGGED_ELEMENTWISE = _names("""
+    _to_copy to copy clone where masked_fill fill floor_divide threshold leaky_relu hardswish
+    elu_backward leaky_relu_backward softplus_backward hardtanh_backward hardswish_backward
+    hardsigmoid_backward mish_backward gelu mse_loss_backward smooth_l1_loss_backward
+    huber_loss_backward _fused_adam _fused_adamw _fused_sgd _fused_adagrad""")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    """Arguments are given by their position in the schema."""
+
+    overload: Any
+    name: str
+    arguments: tuple[str, ...]
+    role: Role
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    fresh: tuple[int, ...]  # the results that are new tensors
+    per_item: bool  # a foreach op: the items of its lists do not mix
+    elementwise: bool
+    source: int | None  # of an indexed write
+    writes_if: int | None  # the flag without which nothing is written
+    may_copy: bool  # a view op that copies when it has to, such as reshape
+    risky_in_place: bool
+
+
+@functools.cache
+def describe(overload: Any) -> Op:
+    schema = overload._schema
+    name = schema.name.rpartition("::")[2]
+    names = tuple(argument.name for argument in schema.arguments)
+    tensors = [i for i, argument in enumerate(schema.arguments) if _holds_tensors(argument)]
+    writes = [i for i in tensors if _is_written(schema.arguments[i])]
+    unread = {i for i in writes if schema.arguments[i].is_out}
+    if name in _SHAPE_ONLY_SELF:
+        unread.add(0)
+    source = names.index(_INDEXED_SOURCES[name]) if _INDEXED_SOURCES.get(name) in names else None
+    if source is not None:
+        unread.add(0)
+    if name in _BATCH_NORMS or name in _STATISTICS_UPDATES:
+        writes = [i for i in tensors if names[i] in RUNNING_STATISTICS]
+    results = [i for i, result in enumerate(schema.returns) if _holds_tensors(result)]
+    fresh = tuple(i for i in results if schema.returns[i].alias_info is None)
+    role = _role(overload, name, is_view=bool(results) and not fresh and not writes)
+    return Op(
+        overload=overload,
+        name=name,
+        arguments=names,
+        role=role,
+        reads=tuple(i for i in tensors if i not in unread),
+        writes=tuple(writes),
+        fresh=fresh,
+        per_item=name.startswith(("_foreach_", "_amp_foreach_", "_fused_ada", "_fused_sgd")),
+        elementwise=_is_elementwise(name),
+        source=source,
+        writes_if=names.index("training") if name in _BATCH_NORMS else None,
+        may_copy=role is Role.VIEW and _is_composite(overload),
+        risky_in_place=name in _RISKY_IN_PLACE,
+    )
+
+
+def _role(overload: Any, name: str, is_view: bool) -> Role:
+    if overload.namespace in _IGNORED_NAMESPACES or name in _IGNORED:
+        return Role.IGNORE
+    if name in _ADOPTING:
+        return Role.ADOPT
+    if name in _ALLOCATING:
+        return Role.ALLOCATE
+    if is_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in overload.tags:
+        return Role.VIEW
+    return Role.COMPUTE
+
+
+def _is_elementwise(name: str) -> bool:
+    plain = name.removeprefix("_foreach_").rstrip("_")
+    packet = getattr(torch.ops.aten, plain, None)
+    if plain in _UNTAGGED_ELEMENTWISE or packet is None:
+        return plain in _UNTAGGED_ELEMENTWISE
+    overloads = (getattr(packet, overload) for overload in packet.overloads())
+    # `min` and `max` also name reductions.
+    return plain not in ("min", "max") and any(torch.Tag.pointwise in o.tags for o in overloads)
+
+
+def _is_composite(overload: Any) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    name = overload.name()
+    return torch._C._dispatch_has_kernel(name) and bool(overload.has_kernel_for_dispatch_key(key))
+
+
+def _holds_tensors(argument: Any) -> bool:
+    return "Tensor" in str(argument.type)
+
+
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and bool(argument.alias_info.is_write)
+
+
+def tensors_in(value: object) -> Sequence[Tensor]:
+    if isinstance(value, Tensor):
+        return (value,)
+    if isinstance(value, list | tuple):
+        return [item for item in value if isinstance(item, Tensor)]
+    return ()
+
+
+@dataclass(slots=True)
+class Call:
+    """One op with all its arguments, or one item's share of a foreach op."""
+
+    op: Op
+    args: Sequence[Any]
+    results: Sequence[Any] = ()
+    first_output: int = 0
+
+    def argument(self, name: str) -> Any:
+        names = self.op.arguments
+        return self.args[names.index(name)] if name in names else None
+
+    def read(self) -> list[Tensor]:
+        return [tensor for i in self.op.reads for tensor in tensors_in(self.args[i])]
+
+    def mutated(self) -> list[Tensor]:
+        op = self.op
+        if op.writes_if is not None and not self.args[op.writes_if]:
+            return []
+        return [tensor for i in op.writes for tensor in tensors_in(self.args[i])]
+
+    def written(self) -> list[Tensor]:
+        fresh = [tensor for i in self.op.fresh for tensor in tensors_in(self.results[i])]
+        return fresh + self.mutated() if self.op.writes else fresh
+
+    def items(self) -> Iterator["Call"]:
+        if not self.op.per_item:
+            yield self
+            return
+        count = len(self.args[0])
+
+        def share(values: Sequence[Any], item: int) -> list[Any]:
+            return [v[item] if isinstance(v, list) and len(v) == count else v for v in values]
+
+        for item in range(count):
+            yield Call(self.op, share(self.args, item), share(self.results, item), item)

@@ -1,0 +1,48 @@
+"""Wrapping other people's functions so that it can be undone."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def hidden_from_compiler(function: F) -> F:
+    """Keep dynamo from compiling a function or its callees, without importing dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Calls of `owner.name` become `around(original, ...)`."""
+        original, was_own, active = getattr(owner, name), name in vars(owner), True
+
+        @functools.wraps(original)
+        @hidden_from_compiler
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+        def undo() -> None:
+            nonlocal active
+            active = False  # for whoever has copied or wrapped the wrapper since
+            if vars(owner).get(name) is wrapper:
+                setattr(owner, name, original) if was_own else delattr(owner, name)
+
+        setattr(owner, name, wrapper)
+        self.on_undo(undo)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()

@@ -1,0 +1,141 @@
+"""What the rest of the tracer asks of a probe."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from nandbg._ring import RESERVED, Ring
+from nandbg.tracer._names import Names
+from nandbg.tracer._sites import Site, Sites
+from nandbg.tracer._stats import Stats
+
+if TYPE_CHECKING:
+    from nandbg.tracer._lineage.observer import Lineage
+
+MAX_INPUT_SCAN = 2**22  # elements: a larger input may be a whole data set, mapped from disk
+
+Measure = tuple[float, float, float]  # a norm, a NaN count and an Inf count
+UNMEASURED: Measure = (math.nan, math.nan, math.nan)
+T = TypeVar("T")
+
+
+class Allocation(NamedTuple):
+    """The op that first had a storage whose contents were not scanned."""
+
+    site: Site
+    step: int
+    record: int
+
+
+class Probe(ABC):
+    """Records finite ops itself, and hands any op that meets a non-finite value to `lineage`.
+
+    For each storage it knows the last writer, and whether lineage has marked it.
+    """
+
+    name: str
+    lineage: "Lineage"
+    ring: Ring
+
+    def __init__(self, sites: Sites, names: Names, fail: Callable[[Exception], None]) -> None:
+        self.sites, self.names, self.fail = sites, names, fail
+        self.step = 0
+        self.recording = False
+
+    def set_step(self, step: int) -> None:
+        self.step = step
+
+    def set_recording(self, recording: bool) -> None:
+        self.recording = recording
+
+    def guarded(self, function: Callable[..., T], *args: Any) -> T | None:
+        """Run the tracer's own code, which must not raise into the program.
+
+        No probe, mode, subclass or autograd sees its torch ops.
+        """
+        try:
+            with (
+                torch._C.DisableTorchFunction(),
+                torch._C._DisableTorchDispatch(),
+                torch._C._ExcludeDispatchKeyGuard(_ABOVE_THE_KERNEL),
+            ):
+                return function(*args)
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    def attach(self, ring: Ring) -> None:
+        """Called when the ring is made, before the first record is written."""
+        self.ring = ring
+
+    def position(self) -> int:
+        """The id that the next record will have."""
+        return self.ring.header[RESERVED]
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def stop(self) -> None: ...
+
+    @abstractmethod
+    def scan(self, dense: Tensor) -> Stats: ...
+
+    @abstractmethod
+    def append(self, records: bytes) -> int:
+        """Write packed records, and return the first one's id."""
+
+    @abstractmethod
+    def write(
+        self,
+        site: Site,
+        layout: int,
+        stats: Stats,
+        flags: int,
+        inputs: Sequence[int] = (),
+        output: int = 0,
+        step: int | None = None,
+    ) -> int:
+        """Write a value's record, and return its id."""
+
+    @abstractmethod
+    def writer(self, dense: Tensor) -> int:
+        """The record of the storage's last write, or 0."""
+
+    @abstractmethod
+    def set_writer(self, dense: Tensor, record: int, whole: bool = True) -> None:
+        """`whole` is false for an indexed write, which leaves most of the view as it was."""
+
+    @abstractmethod
+    def mark(self, dense: Tensor, non_finite: bool) -> None:
+        """Say whether ops that touch this storage go to lineage."""
+
+    @abstractmethod
+    def allocation(self, dense: Tensor) -> Allocation | None:
+        """Set while no op has written the whole storage."""
+
+    @abstractmethod
+    def measure(self, tensors: Sequence[Tensor | None]) -> list[Measure]:
+        """Each tensor's IEEE norm and counts. All three are NaN where there is nothing to read."""
+
+    @abstractmethod
+    def begin_backward(self, roots: Sequence[Any]) -> tuple[object, list[Tensor]]:
+        """Record the graph under these nodes. Return a token for `end_backward`, and its leaves."""
+
+    @abstractmethod
+    def end_backward(self, token: object) -> None: ...
+
+
+def _keys_above_the_kernel() -> torch._C.DispatchKeySet:
+    keys = torch._C.DispatchKey
+    excluded = torch._C.DispatchKeySet(keys.AutogradFunctionality)
+    for key in (keys.AutogradOther, keys.AutocastCPU, keys.AutocastCUDA):
+        excluded = excluded.add(key)
+    return excluded
+
+
+_ABOVE_THE_KERNEL = _keys_above_the_kernel()

@@ -1,0 +1,147 @@
+"""One process's tracer from install to uninstall: its parts, and how they are wired."""
+
+import contextlib
+import os
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+from nandbg._errors import NandbgError, reason_of
+from nandbg._launch import Launch, notice
+from nandbg.tracer._exits import Exits
+from nandbg.tracer._findings import Findings
+from nandbg.tracer._hooks import Hooks
+from nandbg.tracer._journal import Journal, Priority
+from nandbg.tracer._lineage.observer import Lineage, Listeners
+from nandbg.tracer._names import Names
+from nandbg.tracer._patches import Patches
+from nandbg.tracer._probe import Probe
+from nandbg.tracer._python_probe import PythonProbe
+from nandbg.tracer._settings import OnHarm
+from nandbg.tracer._sites import Sites
+from nandbg.tracer._steps import Steps
+from nandbg.tracer._watch import watch
+
+
+class Session:
+    def __init__(self, launch: Launch, is_root: bool) -> None:
+        self.launch, self.is_root = launch, is_root
+        self._lock = threading.Lock()
+        self._pauses = 0
+        self._failed = self._closed = False
+        self._environment = Patches()
+        self._journal = journal = Journal(launch, is_root, self._at_child_exit)
+        self._probe = probe = self._make_probe(Sites(journal), Names(journal))
+        journal.probe_name, journal.on_open = probe.name, probe.attach
+        probe.lineage = Lineage(probe, journal)
+        self._findings = Findings(probe, journal, launch.on_harm)
+        self._steps = Steps(probe, self._findings)
+        self._exits = Exits(probe, self._findings)
+        probe.lineage.listeners = Listeners(
+            tested=self._exits.tested,
+            escaped=self._exits.escaped,
+            failed=self._exits.op_failed,
+            scrubbed=self._steps.guards.scrubbed,
+            poisoned=self._steps.poisoned,
+        )
+        self._hooks = Hooks(probe, self._steps, self._exits, self._findings)
+        self._export(launch)
+        self._hooks.install()
+        probe.start()
+        probe.set_recording(True)
+
+    def _make_probe(self, sites: Sites, names: Names) -> Probe:
+        if self.launch.probe == "native":
+            raise NandbgError('this release has no native probe: use probe="python" or "auto"')
+        return PythonProbe(sites, names, self.fail)
+
+    def continues_as(self, launch: Launch) -> bool:
+        return launch.run == self.launch.run and launch.probe in ("auto", self._probe.name)
+
+    def configure(self, launch: Launch, on_harm: OnHarm | None) -> None:
+        """An explicit `install()`. It opens the ring, so that a bad store is reported at once."""
+        self.launch = launch
+        self._export(launch)
+        if on_harm is not None:
+            self._findings.action = on_harm
+        self._probe.guarded(self._journal.open)
+
+    def set_step(self, number: int) -> None:
+        self._probe.guarded(self._steps.renumber, number)
+        self._findings.act()
+
+    def watch(self, name: str, value: object) -> None:
+        if self._probe.recording:
+            self._probe.guarded(watch, self._probe, name, value)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._pause(+1)
+        try:
+            yield
+        finally:
+            self._pause(-1)
+
+    def fail(self, error: Exception) -> None:
+        """A fault in the tracer must not become the program's: warn once, and switch off."""
+        with self._lock:
+            is_first, self._failed = not (self._failed or self._closed), True
+        self._pause(0)
+        if is_first:
+            notice(f"tracing is off, and training goes on: {reason_of(error)}")
+            if self._journal.is_open:
+                failure = "".join(traceback.format_exception(error))[-4000:]
+                self._journal.emit(Priority.FINDING, "process", failure=failure)
+
+    def before_exit(self) -> None:
+        if self._probe.recording and self._journal.is_open:
+            self._probe.guarded(self._exits.at_exit)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        if self._journal.is_open:
+            self._probe.guarded(self._steps.finish)
+            self._findings.act(may_interrupt=False)
+        self._switch_off()
+        self._environment.undo()
+        self._journal.close()
+
+    def abandon(self) -> bool:
+        """In a forked child, drop the parent's tracer. Returns whether it was still working."""
+        self._lock = threading.Lock()  # another thread may have held it at the fork
+        was_working = not self._failed
+        self._switch_off()
+        self._journal.abandon()
+        return was_working
+
+    def _at_child_exit(self) -> None:
+        if not self._closed:
+            self.before_exit()
+            self.close()
+
+    def _switch_off(self) -> None:
+        self._closed = True
+        self._pause(0)
+        self._probe.stop()
+        self._hooks.remove()
+
+    def _pause(self, change: int) -> None:
+        with self._lock:
+            self._pauses += change
+            self._probe.set_recording(not (self._pauses or self._failed or self._closed))
+
+    def _export(self, launch: Launch) -> None:
+        """So that child processes join the run."""
+        for name, value in launch.variables(os.environ).items():
+            self._environment.on_undo(_restorer(name))
+            os.environ[name] = value
+
+
+def _restorer(name: str) -> Callable[[], Any]:
+    before = os.environ.get(name)
+    if before is None or name.startswith("_NANDBG"):  # the next install() starts a new run
+        return lambda: os.environ.pop(name, None)
+    return lambda: os.environ.update({name: before})

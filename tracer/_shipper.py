@@ -1,0 +1,95 @@
+"""The thread that sends the ring to the daemon, and resends until it is acknowledged.
+
+One batch is in flight at a time, so a slow daemon gets larger batches and nothing queues here.
+"""
+
+import threading
+import time
+
+from nandbg import _ring
+from nandbg._client import Client, DaemonUnavailable, start_daemon
+from nandbg._errors import reason_of
+from nandbg._launch import notice
+from nandbg._ring import Ring
+from nandbg._store import Store
+
+_LOOK_SECONDS = 0.1
+_BATCH_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 10.0
+_REPLY_SECONDS = 10.0
+_MAX_RETRY_SECONDS = 5.0
+_QUIET_FAILURES = 3  # a daemon that is restarting is not worth a warning
+
+
+class Shipper:
+    def __init__(self, store: Store, ring: Ring) -> None:
+        self.ring, self._store = ring, store
+        self._next_record, self._next_event = _ring.FIRST_ID, 0
+        self._last_batch = -_HEARTBEAT_SECONDS
+        self._failures = 0
+        self._warned = self._stopped = self._delivered = False
+        self._urgent = threading.Event()
+        self._progress = threading.Condition()
+        threading.Thread(target=self._run, name="nandbg-shipper", daemon=True).start()
+
+    def flush(self, timeout: float) -> bool:
+        record, event = self.ring.header[_ring.HEAD], self.ring.header[_ring.EVENT_HEAD]
+        self._urgent.set()
+        with self._progress:
+            return self._progress.wait_for(
+                lambda: self._next_record >= record and self._next_event >= event, timeout
+            )
+
+    def finish(self, timeout: float) -> None:
+        """Ship the rest of a ring that has ended. What is left stays for the next daemon."""
+        if timeout:
+            self._urgent.set()
+            with self._progress:
+                self._progress.wait_for(lambda: self._delivered, timeout)
+        self._stopped = True
+
+    def _run(self) -> None:
+        client = None
+        while not (self._stopped or self._delivered):
+            try:
+                if self._is_due():
+                    client = client or Client(self._store)
+                    self._ship(client)
+            except Exception as error:
+                self._failed(error)
+        if client is not None:
+            client.close()
+
+    def _is_due(self) -> bool:
+        header, waited = self.ring.header, time.monotonic() - self._last_batch
+        records = header[_ring.HEAD] - self._next_record
+        events = header[_ring.EVENT_HEAD] - self._next_event
+        if records > self.ring.slots // 16 or events > self.ring.event_bytes // 16:
+            return True
+        if waited > (_BATCH_SECONDS if records or events else _HEARTBEAT_SECONDS):
+            return True
+        return self._urgent.wait(_LOOK_SECONDS)
+
+    def _ship(self, client: Client) -> None:
+        start_daemon(self._store)
+        self._urgent.clear()
+        batch = self.ring.batch(self._next_record, self._next_event)
+        reply = client.request("batch", _REPLY_SECONDS, **batch)
+        with self._progress:
+            self._next_record, self._next_event = reply["next_record"], reply["next_event"]
+            self.ring.header[_ring.EVENT_TAIL] = self._next_event
+            self._delivered = batch["ended"]
+            self._progress.notify_all()
+        self._failures, self._last_batch = 0, time.monotonic()
+        if not batch["complete"]:
+            self._urgent.set()
+
+    def _failed(self, error: Exception) -> None:
+        self._failures += 1
+        passing = isinstance(error, DaemonUnavailable) and self._failures <= _QUIET_FAILURES
+        if not (passing or self._warned or self._stopped):
+            self._warned = True
+            notice(f"records are not being stored, and training goes on: {reason_of(error)}")
+        self._urgent.clear()
+        self._urgent.wait(min(0.05 * 2 ** min(self._failures, 10), _MAX_RETRY_SECONDS))
+        self._urgent.set()  # whoever was waiting for that batch still is
