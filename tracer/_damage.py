@@ -31,7 +31,9 @@ class Damage:
         self._findings.harm("loss", label, site, message, {"loss": loss})
 
     def running_statistic(self, label: Label, site: Site) -> None:
-        owner = f" of {site.module.path}" if site.module.path else ""
+        owner = (
+            f" of {'.'.join(dict.fromkeys(filter(None, site.module)))}" if site.module.path else ""
+        )
         message = f"the running statistics{owner} are not finite"
         self._findings.harm("running-statistic", label, site, message, {})
 

@@ -84,7 +84,10 @@ class Exits:
         if error is not None and not hasattr(sys, "ps1"):
             self.uncaught(error)
         elif self._outermost is not None and not _returned(self._outermost):
-            self._exited(self._outermost)
+            if self._exit is None:
+                self._system_exit_was_raised()
+            else:
+                self._exit_was_called(*self._exit)
 
     def uncaught(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt | SystemExit):
@@ -95,34 +98,29 @@ class Exits:
         raising = [(code, line) for stack in places for code, line, _ in stack]
         was_raised = any(stack and _is_raise(stack[-1][0], stack[-1][2]) for stack in places)
         label = self._behind(text, raising, was_raised)
-        if label or self._findings.is_harmed and _ABOUT_NAN.search(text):
+        if label or (self._findings.is_harmed and _ABOUT_NAN.search(text)):
             stack = [(code, offset) for code, _, offset in reversed(places[0])]
             name, first_line = type(error).__name__, _text_of(error).partition("\n")[0][:200]
             site = self._probe.sites.of_op("raise", stack, NO_MODULE)
             message = f"{name}: {first_line}" if first_line else name
             self._findings.harm("exception", label, site, message, {"type": name})
 
-    def _exited(self, outermost: FrameType) -> None:
-        if self._exit is not None:
-            status, stack = self._exit
-            if status is None or status == 0:
-                return
-            text = str(status)
-            message = (
-                f"the program exited with {f'status {text}' if type(status) is int else repr(text)}"
-            )
-        else:  # `raise SystemExit(...)`: only the source can tell whether it was a failure
-            stack = [(outermost.f_code, outermost.f_lasti)]
-            nearby = [_lines_after(look.site) for look in self._recent()]
-            nearby.append(linecache.getline(outermost.f_code.co_filename, outermost.f_lineno))
-            text = " ".join(lines for lines in nearby if _FAILING_EXIT.search(lines))
-            if not text:
-                return
-            message = "the program raised SystemExit"
+    def _exit_was_called(self, status: object, stack: list[Place]) -> None:
         lines = [(code, _line_at(code, offset)) for code, offset in stack]
-        if label := self._behind(text, lines, was_raised=True):
+        if status not in (None, 0) and (label := self._behind(str(status), lines, was_raised=True)):
+            how = f"status {status}" if isinstance(status, int) else repr(str(status)[:200])
             site = self._probe.sites.of_op("exit", stack, NO_MODULE)
-            self._findings.harm("exit", label, site, message[:240], {})
+            self._findings.harm("exit", label, site, f"the program exited with {how}", {})
+
+    def _system_exit_was_raised(self) -> None:
+        """Python has dropped the exception by now, so only the source tells if it was a failure."""
+        for look in reversed(self._recent()):
+            frame, source = look.site.frame, _lines_after(look.site)
+            if frame is not None and _FAILING_EXIT.search(source):
+                label = self._behind(source, [(frame.code, frame.line)], was_raised=True)
+                if label:
+                    self._findings.harm("exit", label, look.site, "the program gave up", {})
+                return
 
     def _behind(self, text: str, lines: list[tuple[CodeType, int]], was_raised: bool) -> Label:
         """The values that the program gave up over."""

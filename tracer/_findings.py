@@ -1,5 +1,6 @@
 """Recording incidents and warnings, and acting on harm as `on_harm` asks."""
 
+import contextlib
 import itertools
 import sys
 import threading
@@ -155,8 +156,6 @@ class _LiveRun:
 
 
 def _show(diagnosis: Diagnosis) -> None:
-    try:
+    with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stdout.flush()  # so that a shared log keeps its order
-    except (AttributeError, OSError, ValueError):
-        pass
     notice(f"{diagnosis}\n")

@@ -25,7 +25,7 @@ class Mode(TorchDispatchMode):
     supports_higher_order_operators = True  # or torch.cond and flex_attention raise
 
     def __init__(self, probe: "PythonProbe") -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._probe = probe
         self._patches = Patches()
 

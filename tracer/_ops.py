@@ -18,20 +18,20 @@ class Role(IntEnum):
     COMPUTE = 4
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Collectives return before their results exist.
-_IGNORED_NAMESPACES = _names("profiler prim c10d _c10d_functional c10d_functional")
-_IGNORED = _names("""
+_IGNORED_NAMESPACES = names("profiler prim c10d _c10d_functional c10d_functional")
+_IGNORED = names("""
     record_stream is_pinned is_same_size is_set_to is_coalesced _nnz sparse_dim dense_dim
     _has_compatible_shallow_copy_type _fused_sdp_choice _has_same_storage_numel
     sym_size sym_stride sym_numel sym_storage_offset size stride numel dim is_contiguous""")
-_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
-_ALLOCATING = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-_ADOPTING = _names("lift_fresh lift_fresh_copy set_")
-_SHAPE_ONLY_SELF = _names("""
+_UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+_ALLOCATING = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_ADOPTING = names("lift_fresh lift_fresh_copy set_")
+_SHAPE_ONLY_SELF = names("""
     zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full
     _new_zeros_with_same_feature_meta copy copy_ fill fill_ zero_ normal_ uniform_ bernoulli_
     random_ exponential_ cauchy_ geometric_ log_normal_ _foreach_zero_ _foreach_copy_""")
@@ -41,15 +41,15 @@ _INDEXED_SOURCES = {
     **dict.fromkeys(("index_copy_", "index_add_", "put_", "masked_scatter_"), "source"),
     **dict.fromkeys(("scatter_", "scatter_add_"), "src"),
 }
-_BATCH_NORMS = _names("batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm")
-_STATISTICS_UPDATES = _names("""
+_BATCH_NORMS = names("batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm")
+_STATISTICS_UPDATES = names("""
     batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts""")
-RUNNING_STATISTICS = _names("running_mean running_var")
+RUNNING_STATISTICS = names("running_mean running_var")
 # In-place ops whose own operand explains a birth, so a small one is copied first.
-_RISKY_IN_PLACE = _names("div_ log_ log1p_ log2_ log10_ sqrt_ rsqrt_ exp_ pow_ reciprocal_ atanh_")
+_RISKY_IN_PLACE = names("div_ log_ log1p_ log2_ log10_ sqrt_ rsqrt_ exp_ pow_ reciprocal_ atanh_")
 SMALL_OPERAND = 16384
 # Elementwise ops that torch does not tag as pointwise.
-_UNTAGGED_ELEMENTWISE = _names("""
+_UNTAGGED_ELEMENTWISE = names("""
     _to_copy to copy clone where masked_fill fill floor_divide threshold leaky_relu hardswish
     elu_backward leaky_relu_backward softplus_backward hardtanh_backward hardswish_backward
     hardsigmoid_backward mish_backward gelu mse_loss_backward smooth_l1_loss_backward
@@ -79,24 +79,26 @@ class Op:
 def describe(overload: Any) -> Op:
     schema = overload._schema
     name = schema.name.rpartition("::")[2]
-    names = tuple(argument.name for argument in schema.arguments)
+    arguments = tuple(argument.name for argument in schema.arguments)
     tensors = [i for i, argument in enumerate(schema.arguments) if _holds_tensors(argument)]
     writes = [i for i in tensors if _is_written(schema.arguments[i])]
     unread = {i for i in writes if schema.arguments[i].is_out}
     if name in _SHAPE_ONLY_SELF:
         unread.add(0)
-    source = names.index(_INDEXED_SOURCES[name]) if _INDEXED_SOURCES.get(name) in names else None
+    source = (
+        arguments.index(_INDEXED_SOURCES[name]) if _INDEXED_SOURCES.get(name) in arguments else None
+    )
     if source is not None:
         unread.add(0)
     if name in _BATCH_NORMS or name in _STATISTICS_UPDATES:
-        writes = [i for i in tensors if names[i] in RUNNING_STATISTICS]
+        writes = [i for i in tensors if arguments[i] in RUNNING_STATISTICS]
     results = [i for i, result in enumerate(schema.returns) if _holds_tensors(result)]
     fresh = tuple(i for i in results if schema.returns[i].alias_info is None)
     role = _role(overload, name, is_view=bool(results) and not fresh and not writes)
     return Op(
         overload=overload,
         name=name,
-        arguments=names,
+        arguments=arguments,
         role=role,
         reads=tuple(i for i in tensors if i not in unread),
         writes=tuple(writes),
@@ -104,7 +106,7 @@ def describe(overload: Any) -> Op:
         per_item=name.startswith(("_foreach_", "_amp_foreach_", "_fused_ada", "_fused_sgd")),
         elementwise=_is_elementwise(name),
         source=source,
-        writes_if=names.index("training") if name in _BATCH_NORMS else None,
+        writes_if=arguments.index("training") if name in _BATCH_NORMS else None,
         may_copy=role is Role.VIEW and _is_composite(overload),
         risky_in_place=name in _RISKY_IN_PLACE,
     )
@@ -164,8 +166,8 @@ class Call:
     first_output: int = 0
 
     def argument(self, name: str) -> Any:
-        names = self.op.arguments
-        return self.args[names.index(name)] if name in names else None
+        declared = self.op.arguments
+        return self.args[declared.index(name)] if name in declared else None
 
     def read(self) -> list[Tensor]:
         return [tensor for i in self.op.reads for tensor in tensors_in(self.args[i])]

@@ -74,8 +74,8 @@ class Graph:
         if node is None:
             return None
         for nodes in reversed(self._passes):
-            if found := nodes.get(node):
-                return found
+            if node in nodes:
+                return nodes[node]
         return Node(self._describe(node)[0], 0)
 
     def record(self, roots: Sequence[Any]) -> tuple[object, list[Tensor]]:

@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-
 from nandbg._errors import NandbgError, reason_of
 from nandbg._launch import Launch, notice
 from nandbg.tracer._exits import Exits

@@ -34,7 +34,7 @@ def launch_for(
     if name is not None and not (isinstance(name, str) and name):
         raise ValueError(f"name must be a non-empty string, not {name!r}")
     refuse_address(address)
-    action = "report" if callable(on_harm) else on_harm
+    action: str | None = "report" if callable(on_harm) else on_harm
     if current is not None:  # its settings already took the environment into account
         probe, action, dir = probe or current.probe, action or current.on_harm, dir or current.dir
     probe = choice("NANDBG_PROBE", probe, PROBES) or "auto"

@@ -20,6 +20,7 @@ from nandbg.tracer._names import NO_MODULE, ModuleName
 _MAX_DEPTH = 200
 _ENGINE = "_engine_run_backward"
 _OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py")
+_CONTAINERS = ("Tensor", "Module", "Sequential")
 _PLUMBING = ("__call__", "apply", "backward", "forward", "wrapper", "inner")
 
 
@@ -182,7 +183,7 @@ def _via(stack: Sequence[Frame]) -> str | None:
     frame = _location(stack)
     for inner in reversed(stack[: stack.index(frame)] if frame else ()):
         owner, _, function = inner.code.co_qualname.rpartition(".")
-        if "<" in inner.code.co_qualname or owner in ("Tensor", "Module"):
+        if "<" in inner.code.co_qualname or owner in _CONTAINERS or owner.startswith("_"):
             continue
         if function in ("__init__", "forward") and owner:
             return owner

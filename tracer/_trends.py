@@ -67,11 +67,11 @@ class Trends:
         records = np.frombuffer(data, _records.VALUE)
         found = {**self._large(records), **self._small(records, first), **_gradient_norm(records)}
         alarms = [
-            (size / limit.decades, quantity, limit, trend)
+            ((round(size / limit.decades, 2), -quantity.site), quantity, limit, trend)
             for quantity, (size, limit) in found.items()
             if (trend := self._add(quantity, size, limit))
         ]
-        if alarms:
+        if alarms:  # the closest to its limit, and of equals the one that the program runs first
             self._warn(*max(alarms)[1:])
 
     def _large(self, records: NDArray[np.void]) -> dict[_Quantity, tuple[float, _Limit]]:
@@ -120,9 +120,9 @@ class Trends:
                 level.window = window
             elif size > level.points[-1][1]:
                 level.points[-1] = point
-            if size >= limit.alarming * limit.decades and level.points[-1] is point:
-                if _is_on_course([size for _, size in level.points], limit.decades):
-                    return list(level.points)
+            is_near = size >= limit.alarming * limit.decades and level.points[-1] is point
+            if is_near and _is_on_course([size for _, size in level.points], limit.decades):
+                return list(level.points)
             window //= _WINDOW
         return []
 
@@ -131,7 +131,8 @@ class Trends:
         site = self._probe.sites.by_id.get(quantity.site) or self._probe.sites.here("step")
         sign = -1 if quantity.is_small else 1
         (start, before), (_, now) = trend[0], trend[-1]
-        values = [number(10 ** (sign * decades), 2) for decades in (before, now, limit.decades)]
+        bound = limit.decades if now < limit.decades else 2 * limit.decades  # it is not squared
+        values = [number(10 ** (sign * min(decades, 308)), 2) for decades in (before, now, bound)]
         message = (
             f"{_described(quantity, site)} has {'fallen' if quantity.is_small else 'grown'} "
             f"steadily from {values[0]} at step {start} to {values[1]}, and {limit.dtype} "

@@ -1,7 +1,5 @@
 """Putting a diagnosis together."""
 
-from typing import Any
-
 from nandbg._diagnosis import evidence
 from nandbg._diagnosis.evidence import PROCESS_SPAN, Cause, Row
 from nandbg._diagnosis.explanation import is_masked_too_late, notes_on, what_happened
@@ -10,7 +8,7 @@ from nandbg._diagnosis.model import Diagnosis
 from nandbg._diagnosis.reasons import reason_for
 from nandbg._diagnosis.trend import trend_behind
 from nandbg._diagnosis.verdict import status_of
-from nandbg._output import plural
+from nandbg._output import location, plural
 from nandbg._sql import Source
 
 _HARM_FIELDS = ("kind", "step", "message", "file", "line", "rank", "via")
@@ -23,10 +21,8 @@ _LOST = """
     SELECT sum(records), min(first_step), max(last_step) FROM gaps WHERE reason = 'lost'"""
 _FORWARD_SITE = """
     SELECT site_id FROM raw.ops WHERE (has_nan OR has_inf) AND id = (
-        SELECT forward_id FROM raw.nodes WHERE id = (SELECT node_id FROM raw.ops WHERE id = {id}))"""
-_EARLIER = """
-    SELECT count(DISTINCT step), count(DISTINCT step) FILTER (has_nan OR has_inf)
-    FROM raw.ops WHERE site_id = {site} AND step < {step}"""
+        SELECT forward_id FROM raw.nodes
+        WHERE id = (SELECT node_id FROM raw.ops WHERE id = {id}))"""
 
 
 def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnosis:
@@ -42,15 +38,16 @@ def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnos
         explanation = status.doubt or "The trace does not show where the value came from."
         return Diagnosis("harmed", None, _harm(first), explanation=explanation, warnings=warnings)
     origin, *others = causes[first["id"]]
+    later_damage = _by_another_birth(incidents, causes, origin)
     incidents, path = _consequences(incidents, causes, origin)
     facts = Facts(origin, others, _dropped_by(source, origin, first))
     reason = reason_for(facts)
     fixes = [reason.fix]
     if is_masked_too_late(facts, path):
         fixes.append("Mask before the arithmetic, not after it: backward visits every element.")
-    trend = trend_behind(source, origin) or _without_a_quantity(source, origin)
+    trend = trend_behind(source, origin)
     if trend and trend["kind"] == "drift":
-        fixes.append("A bound stops the NaN but not the drift: look for what drives it.")
+        fixes.append("Look for what drives the drift, too.")
     return Diagnosis(
         "harmed",
         origin=origin.as_origin(),
@@ -61,7 +58,10 @@ def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnos
         warnings=warnings,
         reason=reason.code,
         trend=trend,
-        notes=[*notes_on(source, facts, incidents, path), *filter(None, [status.doubt])],
+        notes=[
+            *notes_on(source, facts, incidents, path),
+            *filter(None, [later_damage, status.doubt]),
+        ],
         incidents=[_harm(one) for one in incidents],
     )
 
@@ -93,6 +93,21 @@ def _consequences(
     return [*(incident for incident, _ in reached.values()), *unexplained], furthest.hops
 
 
+def _by_another_birth(
+    incidents: list[Row], causes: dict[int, list[Cause]], origin: Cause
+) -> str | None:
+    """One fault is often born twice, in forward and again in backward."""
+    weights = next((incident for incident in incidents if incident["kind"] == "parameters"), None)
+    behind = causes[weights["id"]] if weights else []
+    if not (weights and behind) or origin.birth["id"] in (one.birth["id"] for one in behind):
+        return None
+    site = behind[0].site
+    return (
+        f"After step {weights['step']}, {weights['message']}, from another birth in "
+        f"{site['phase']} at {location(site['file'], site['line'])}."
+    )
+
+
 def _harm(incident: Row) -> Row:
     return {name: incident[name] for name in _HARM_FIELDS}
 
@@ -107,17 +122,6 @@ def _dropped_by(source: Source, origin: Cause, incident: Row) -> Row | None:
     fates = evidence.fates(source, sites)
     dropping = (f for f in fates if f["fate"] == "absorbed" and f["phase"] == "forward")
     return next((fate for fate in dropping if fate["op"] in _SELECTING), None)
-
-
-def _without_a_quantity(source: Source, origin: Cause) -> Row | None:
-    """No operand's statistics moved, as with an empty selection or a bad input."""
-    query = _EARLIER.format(site=origin.birth["site_id"], step=origin.birth["step"])
-    [[steps, bad_steps]] = source.sql(query).rows
-    if not steps or bad_steps:
-        return None
-    place = {name: origin.site.get(name) for name in ("file", "line")}
-    trend: dict[str, Any] = {"kind": "sudden", "quantity": None, **place}
-    return {**trend, "left_range_at": origin.birth["step"], "history": []}
 
 
 def _warnings(source: Source) -> list[Row]:

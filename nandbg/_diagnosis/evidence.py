@@ -41,7 +41,7 @@ class Cause:
         span = [site.get("first_column"), site.get("end_column")]
         return {
             **{name: birth[name] for name in ("id", "step", "kind")},
-            **{name: site.get(name) for name in (*_SITE_FIELDS, "source", "name")},
+            **{name: site.get(name) for name in (*_SITE_FIELDS, "model", "source", "name")},
             "columns": None if None in span else span,
         }
 

@@ -10,14 +10,14 @@ from nandbg._diagnosis.reasons import Reason
 from nandbg._output import location, number, plural
 from nandbg._sql import Source, id_list
 
-_INDICES, _EXPRESSIONS, _NAMES = 4, 2, 3
+_INDICES, _EXPRESSIONS, _NAMES = 3, 2, 4
 
 
 def what_happened(facts: Facts, reason: Reason, incident: Row) -> str:
     sentences = [f"{reason.what}.", _where(facts), _operands(facts)]
     loss = incident["details"].get("loss")
     if loss is not None and math.isfinite(float(loss)) and facts.phase == "backward":
-        sentences.append(f"The loss was finite ({number(float(loss))}).")
+        sentences.append(f"The loss was finite ({number(float(loss) + 0.0)}).")
     if facts.details.get("float64_avoids"):
         sentences.append("In float64 this op stays finite.")
     return " ".join(filter(None, sentences))
@@ -31,10 +31,8 @@ def _where(facts: Facts) -> str:
     count, indices = details["nan"] + details["inf"], details["indices"][:_INDICES]
     if count == elements:
         return f"It hit all {elements:,} elements."
-    listed = ", ".join(map(str, indices)) + ", ..." * (count > len(indices))
-    return f"It hit {count:,} of {elements:,} elements: {listed}".rstrip(".") + (
-        "..." if count > len(indices) else "."
-    )
+    listed = ", first " * (count > len(indices)) or ": "
+    return f"It hit {count:,} of {elements:,} elements{listed}{', '.join(map(str, indices))}."
 
 
 def _operands(facts: Facts) -> str:
@@ -62,9 +60,11 @@ def _range_of(tensor: Row) -> str:
 
 
 def notes_on(source: Source, facts: Facts, incidents: list[Row], path: list[Row]) -> list[str]:
+    # Once the weights are bad, so are the gradients, and that is no news.
+    hit = next((i for i in incidents if i["kind"] in ("gradients", "parameters")), None)
     notes = [
         _survived_masking(facts, path),
-        *(_on_gradients(source, i, path) for i in incidents if i["kind"] == "gradients"),
+        _on_gradients(source, hit, path) if hit and hit["kind"] == "gradients" else None,
         _on_the_link(path),
         _on_the_first_nan(facts.cause, facts.others),
     ]

@@ -135,7 +135,7 @@ class Facts:
         if element >= len(results) or not (known and all(known)):
             return None
         terms = [
-            "..." if argument.get("overwritten") else number(self.value(position, element))
+            "x" if argument.get("overwritten") else number(self.value(position, element))
             for position, argument in enumerate(self.arguments)
             if "shape" in argument or _is_operand(argument)
         ]
@@ -143,6 +143,8 @@ class Facts:
         if self.op in _INFIX and len(terms) == 2:
             left, right = (f"({t})" if t.startswith("-") and self.op == "pow" else t for t in terms)
             return f"{left} {_INFIX[self.op]} {right} = {result}"
+        if self.op in ("add", "sub") and len(terms) == 3:
+            return f"{terms[0]} {_INFIX[self.op]} {terms[2]} * {terms[1]} = {result}"
         if self.op == "addcdiv" and len(terms) == 4:
             return f"{terms[0]} + {terms[3]} * {terms[1]} / {terms[2]} = {result}"
         name = self.dtype if self.op in ("to_copy", "copy", "to") else self.op

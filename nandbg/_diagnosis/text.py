@@ -1,6 +1,7 @@
 """A diagnosis as one screen of text."""
 
 import os
+import re
 import textwrap
 from collections.abc import Iterator
 from itertools import groupby
@@ -10,10 +11,11 @@ from nandbg._diagnosis.model import Diagnosis
 from nandbg._output import location, number, printable, short_path
 
 Row = dict[str, Any]
-_WIDTH, _MARGIN = 92, 7
+_WIDTH, _MARGIN = 88, 7
 _SEVERITY = ("parameters", "optimizer-state", "running-statistic", "gradients", "loss")
 _BORN = {"input": "came in as an input", "optimizer": "was born in the optimizer"}
 _MAX_STAGES = 10
+_INDEX = re.compile(r"\[[\d, ]+\]")
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
@@ -64,9 +66,10 @@ def _op_of(origin: Row) -> str:
     op = f"{origin['op']} in {origin['node']}" if origin.get("node") else origin["op"]
     if origin["phase"] == "input":
         op = {"watch": f"watched as {origin.get('name')}"}.get(op, op if "empty" in op else "input")
-    module = origin.get("module") and f"module {origin['module']}"
-    inside = [name for name in (origin.get("via"), module) if name]
-    return f"{op}, in {', '.join(inside)}" if inside else op
+    module = ".".join(dict.fromkeys(filter(None, (origin.get("model"), origin.get("module")))))
+    via = origin.get("via") if origin.get("via") not in (op, module) else None
+    inside = f"{module} ({via})" if module and via else module or via
+    return f"{op}, in {inside}" if inside else op
 
 
 def _sections(diagnosis: Diagnosis) -> Iterator[tuple[str, list[str]]]:
@@ -92,6 +95,7 @@ def _section(label: str, texts: list[str]) -> list[str]:
 
 
 def _wrapped(text: str, margin: int = 0) -> str:
+    text = _INDEX.sub(lambda index: index[0].replace(" ", _NO_BREAK), text)
     lines = textwrap.fill(text, _WIDTH - margin, break_long_words=False, break_on_hyphens=False)
     return lines.replace(_NO_BREAK, " ")
 
@@ -99,10 +103,10 @@ def _wrapped(text: str, margin: int = 0) -> str:
 def _trend(trend: Row) -> list[str]:
     if trend["quantity"] is None:
         return ["Sudden. At every earlier step, this was finite."]
-    quantity, step = trend["quantity"][0].upper() + trend["quantity"][1:], trend["left_range_at"]
-    sentence = f"Sudden, not a drift. {quantity} jumped at step {step}:"
+    quantity, step = trend["quantity"][0].upper() + trend["quantity"][1:], trend["since"]
+    sentence = f"Sudden, not a drift. {quantity}:"
     if trend["kind"] == "drift":
-        sentence = f"A drift, not one bad batch. {quantity} left its early range at step {step}:"
+        sentence = f"A drift since step {step}, not one bad batch. {quantity}:"
     cells = [(str(point["step"]), number(point["value"], 3)) for point in trend["history"]]
     width = max(len(text) for cell in cells for text in cell) + 2
     steps, values = ("".join(text.rjust(width) for text in row) for row in zip(*cells, strict=True))

@@ -1,201 +1,174 @@
 """Sudden or drifting: the finite quantity behind a birth that left its usual range, and when.
 
 The walk starts at the origin's operands, and goes back for as long as an input is also far from
-what its site usually produces.
+what its site produced early in the run.
 """
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import NamedTuple
 
 from nandbg._diagnosis import evidence
 from nandbg._diagnosis.evidence import Cause, Row
+from nandbg._diagnosis.history import MIN_STEPS, History, histories
 from nandbg._output import location
-from nandbg._sql import Source, id_list
+from nandbg._sql import Source
 
-_MAX_HOPS = 16
-_BUCKETS, _RECENT = 400, 8  # older steps are pooled, keeping their extremes
-_MIN_HISTORY, _SHOWN = 3, 7
+_MAX_HOPS = 12
+_SHOWN = 7  # points
 _NOTABLE = 0.25  # decades
 _AT_ZERO, _ACROSS_ZERO = 20.0, 3.0  # how far those count as, in decades
 _NEARLY_ZERO = 5.0  # decades down: an exact zero after this was on its way
-
-_RECORDS = """
-    SELECT id, step, site_id, output, min, max, [input0_id, input1_id, input2_id, input3_id] AS inputs
-    FROM raw.ops WHERE id IN ({ids}) AND min IS NOT NULL"""
-_HISTORY = """
-    SELECT site_id, output, max(step), min(min), max(max) FROM raw.ops
-    WHERE site_id IN ({sites}) AND id < {before} AND min IS NOT NULL
-    GROUP BY site_id, output, CASE WHEN step > {recent} THEN -1 - step ELSE step // {width} END
-    ORDER BY 3"""
-
-
-class _Point(NamedTuple):
-    step: int
-    value: float
+_EXP = ("exp", "exp_")
+_EXP_CALL = re.compile(r"torch\.exp\((.+)\)|\((.+)\)\.exp\(\)|([\w.]+)\.exp\(\)")
+_EARLIER_STEPS = """
+    SELECT count(*), count(*) FILTER (has_nan OR has_inf) FROM raw.ops
+    WHERE site_id = {site_id} AND step < {step}"""
 
 
 @dataclass(frozen=True)
 class _Excursion:
-    record: Row
-    extreme: str  # "largest" or "smallest"
-    points: list[_Point]  # ending with the value that the origin met
-    scale: Callable[[float], float]  # grows as things get worse
+    history: History
+    extreme: str
+    values: list[float]  # one for each of the history's ranges
+    badness: Callable[[float], float]
     decades: float
-    of_exp: bool = False  # the points are the input of the exp at this record's site
-
-    @property
-    def usual(self) -> list[float]:
-        return _early([point.value for point in self.points[:-1]])
+    exp_site: int | None = None  # the values are the input of this exp
 
 
 def trend_behind(source: Source, origin: Cause) -> Row | None:
-    if origin.birth["provenance"] != "computed":
+    found = _walk_back(source, origin) if origin.birth["provenance"] == "computed" else None
+    if found is not None:
+        return _described(source, found)
+    # No operand's statistics moved, as with an empty selection or a bad input.
+    [[outputs, bad_outputs]] = source.sql(_EARLIER_STEPS.format(**origin.birth)).rows
+    if bad_outputs or not outputs:
         return None
-    found, visited = None, {origin.birth["site_id"]}
-    inputs = origin.birth["input_ids"]
-    for _ in range(_MAX_HOPS):
-        histories = _histories(source, inputs, visited)
-        if found is None and origin.site.get("op") in ("exp", "exp_") and histories:
-            return _described(source, _of_exponent(*histories[0], origin))
-        sites = evidence.sites(source, {record["site_id"] for record, _ in histories})
-        needed = _NOTABLE if found is None else max(2 * _NOTABLE, found.decades / 4)
+    place = {name: origin.site.get(name) for name in ("file", "line")}
+    return {
+        "kind": "sudden",
+        "quantity": None,
+        **place,
+        "since": origin.birth["step"],
+        "history": [],
+    }
+
+
+def _walk_back(source: Source, origin: Cause) -> _Excursion | None:
+    visited = {origin.birth["site_id"]}
+    operands = histories(source, origin.birth["input_ids"], visited)
+    if origin.site.get("op") in _EXP and operands:
+        highs = [one.max for one in operands[0].ranges]
+        return _Excursion(operands[0], "largest", highs, float, 0, origin.birth["site_id"])
+    # Reversed, so that a divisor wins a tie with its numerator.
+    candidates = [
+        e for one in reversed(operands) for e in _excursions(one) if e.decades >= _NOTABLE
+    ]
+    found = max(candidates, key=lambda excursion: excursion.decades, default=None)
+    while found is not None and len(visited) < _MAX_HOPS:
+        record = found.history.record
+        if record["op"] in _EXP:
+            return _as_exponent(found)
+        visited.add(record["site_id"])
         candidates = [
             excursion
-            for record, history in histories
-            # Weights move because of the loss, so going on would go round in a circle.
-            if sites[record["site_id"]]["phase"] != "optimizer" or found is None
-            for excursion in _excursions(record, history)
-            if excursion.decades >= needed
+            for history in histories(source, record["inputs"], visited)
+            if history.record["phase"] != "optimizer"  # weights follow the loss: that is a circle
+            for excursion in _excursions(history)
+            if excursion.decades >= max(2 * _NOTABLE, found.decades / 4)
         ]
         if not candidates:
             break
-        found = max(reversed(candidates), key=lambda excursion: excursion.decades)
-        if sites[found.record["site_id"]]["op"] in ("exp", "exp_"):
-            return _described(source, replace(found, of_exp=True))
-        visited.add(found.record["site_id"])
-        inputs = found.record["inputs"]
-    return _described(source, found) if found else None
-
-
-def _histories(
-    source: Source, ids: Sequence[int | None], visited: set[int]
-) -> list[tuple[Row, list[tuple[int, float, float]]]]:
-    """Each record, with the step, min and max of its site at earlier steps."""
-    order = [one for one in ids if one]
-    records = source.sql(_RECORDS.format(ids=id_list(order))).dicts() if order else []
-    records = sorted(
-        (r for r in records if r["site_id"] not in visited), key=lambda r: order.index(r["id"])
-    )
-    if not records:
-        return []
-    last = max(record["step"] for record in records)
-    query = _HISTORY.format(
-        sites=id_list({record["site_id"] for record in records}),
-        before=max(record["id"] for record in records),
-        recent=last - _RECENT,
-        width=max(last // _BUCKETS, 1),
-    )
-    rows = source.sql(query).rows
-    histories = [
-        (
-            r,
-            [
-                (s, low, high)
-                for *key, s, low, high in rows
-                if key == [r["site_id"], r["output"]] and s < r["step"]
-            ],
-        )
-        for r in records
-    ]
-    return [(record, history) for record, history in histories if len(history) >= _MIN_HISTORY]
+        # Of several that fell to zero, the one that fell furthest.
+        found = max(candidates, key=lambda one: (one.decades, abs(one.values[-2])))
+    return found
 
 
 def _early(values: list[float]) -> list[float]:
-    return values[: max(len(values) // 10, _MIN_HISTORY)]
+    return values[: max(len(values) // 10, MIN_STEPS)]
 
 
 def _decades(value: float) -> float:
     return math.log10(max(value, 1e-320))
 
 
-def _excursions(record: Row, history: list[tuple[int, float, float]]) -> list[_Excursion]:
-    history = [*history, (record["step"], record["min"], record["max"])]
-    sizes = [_Point(step, max(-low, high)) for step, low, high in history]
-    lows = [_Point(step, low) for step, low, _ in history]
-    found = []
-    usual_size, size = max(_early([point.value for point in sizes[:-1]])), sizes[-1].value
-    if usual_size > 0 and size > 0:
-        found.append(_Excursion(record, "largest", sizes, _decades, _decades(size / usual_size)))
-    usual_low, low = min(_early([point.value for point in lows[:-1]])), lows[-1].value
-    if usual_low > 0 and low < 0:
-        found.append(_Excursion(record, "smallest", lows, lambda value: -value, _ACROSS_ZERO))
-    elif usual_low > 0:
-        decades = _decades(usual_low / low) if low else _AT_ZERO
-        found.append(_Excursion(record, "smallest", lows, lambda value: -_decades(value), decades))
-    elif usual_size > 0 and size == 0:
-        found.append(_Excursion(record, "largest", sizes, lambda v: -_decades(v), _AT_ZERO - 1))
-    return found
+def _smallness(value: float) -> float:
+    return -_decades(value)
 
 
-def _of_exponent(record: Row, history: list[tuple[int, float, float]], origin: Cause) -> _Excursion:
-    points = [
-        *(_Point(step, high) for step, _, high in history),
-        _Point(record["step"], record["max"]),
-    ]
-    return _Excursion(
-        {**record, "site_id": origin.birth["site_id"], "is_input": True},
-        "largest",
-        points,
-        float,
-        0,
+def _excursions(history: History) -> Iterator[_Excursion]:
+    sizes = [abs(max(-one.min, one.max)) for one in history.ranges]
+    lows = [one.min + 0.0 for one in history.ranges]  # -0.0 + 0.0 is 0.0
+    usual_size, usual_low = max(_early(sizes)), min(_early(lows))
+    if usual_size > 0 and sizes[-1] > 0:
+        yield _Excursion(history, "largest", sizes, _decades, _decades(sizes[-1] / usual_size))
+    if usual_low > 0 and lows[-1] < 0:
+        yield _Excursion(history, "smallest", lows, lambda value: -value, _ACROSS_ZERO)
+    elif usual_low > 0 and lows[-1] > 0:
+        yield _Excursion(history, "smallest", lows, _smallness, _decades(usual_low / lows[-1]))
+    elif usual_low > 0 and lows[-2] > 0:  # a zero that was there before did no harm then
+        yield _Excursion(history, "smallest", lows, _smallness, _AT_ZERO)
+    elif usual_size > 0 and sizes[-1] == 0:
+        yield _Excursion(history, "largest", sizes, _smallness, _AT_ZERO - 1)
+
+
+def _as_exponent(found: _Excursion) -> _Excursion:
+    """The input is read from the output, since it may be a view of a larger tensor."""
+    if min(found.values) <= 0:
+        return found
+    sign = 1 if found.badness is _decades else -1
+    return replace(
+        found,
+        values=[math.log(value) for value in found.values],
+        badness=lambda value: sign * value,
+        exp_site=found.history.record["site_id"],
     )
 
 
-def _is_drift(found: _Excursion) -> bool:
-    """Most of the way had been covered before the step itself."""
-    usual = median(map(found.scale, found.usual))
-    lately = median(found.scale(point.value) for point in found.points[-4:-1])
-    if found.points[-1].value == 0:
-        return lately - usual >= _NEARLY_ZERO
-    return lately - usual >= 0.5 * (found.scale(found.points[-1].value) - usual) > 0
+def _start_of_drift(found: _Excursion) -> int | None:
+    """The index at which it left its usual range, if most of the way was covered beforehand."""
+    badness = [found.badness(value) for value in found.values]
+    early, lately = _early(badness), median(badness[-4:-1])
+    is_zero = found.values[-1] == 0 and found.badness is _smallness
+    whole_way = 2 * _NEARLY_ZERO if is_zero else badness[-1] - median(early)
+    if not 0 < whole_way <= 2 * (lately - median(early)):
+        return None
+    bound = max(early) + whole_way / 10
+    return max(index for index, value in enumerate(badness[:-1]) if value <= bound) + 1
 
 
 def _described(source: Source, found: _Excursion) -> Row:
-    site = evidence.sites(source, {found.record["site_id"]})[found.record["site_id"]]
-    is_drift, points = _is_drift(found), found.points
-    worst_usual = max(map(found.scale, found.usual))
-    inside = [i for i, point in enumerate(points[:-1]) if found.scale(point.value) <= worst_usual]
-    left_at = points[inside[-1] + 1 if is_drift else -1].step
-    if is_drift:
-        last = len(points) - 1
-        points = [points[i] for i in sorted({n * last // (_SHOWN - 1) for n in range(_SHOWN)})]
-    shown = (lambda v: math.log(v) if v > 0 else -math.inf) if found.of_exp else float
-    is_input = found.of_exp or bool(found.record.get("is_input"))
+    site_id = found.exp_site or found.history.record["site_id"]
+    site = evidence.sites(source, {site_id})[site_id]
+    start, last = _start_of_drift(found), len(found.values) - 1
+    shown = list(range(last + 1))[-_SHOWN:]
+    if start is not None:
+        first, gaps = start - 1, _SHOWN - 2
+        shown = sorted({0, *(first + n * (last - first) // gaps for n in range(gaps + 1))})
+    steps = [one.step for one in found.history.ranges]
     return {
-        "kind": "drift" if is_drift else "sudden",
-        "quantity": _quantity(site, found.extreme, is_input),
+        "kind": "sudden" if start is None else "drift",
+        "quantity": _quantity(site, found),
         "file": site["file"],
         "line": site["line"],
-        "left_range_at": left_at,
-        "history": [{"step": step, "value": shown(value)} for step, value in points[-_SHOWN:]],
+        "since": steps[last if start is None else start],
+        "history": [{"step": steps[index], "value": found.values[index]} for index in shown],
     }
 
 
-def _quantity(site: Row, extreme: str, is_input: bool) -> str:
+def _quantity(site: Row, found: _Excursion) -> str:
     place = location(site["file"], site["line"])
-    extreme = extreme if is_input or extreme == "smallest" else "largest absolute"
+    if found.exp_site is not None:
+        call = _EXP_CALL.fullmatch(
+            (site["source"] or "")[site["first_column"] : site["end_column"]]
+        )
+        if call:
+            return f"the {found.extreme} `{call[call.lastindex or 0]}`, exp's input at {place}"
+        return f"the {found.extreme} input of exp at {place}"
+    extreme = "largest absolute" if found.extreme == "largest" else found.extreme
     if site["phase"] == "input":
         return f"the {extreme} value of the input at {place}"
-    if not is_input:
-        inside = site["node"] or site["via"]
-        return f"the {extreme} output of {site['op']}{f' in {inside}' if inside else ''} at {place}"
-    call = (site["source"] or "")[site["first_column"] : site["end_column"]]
-    if name := re.fullmatch(r"(?:torch\.exp\((.+)\)|\((.+)\)\.exp\(\)|([\w.]+)\.exp\(\))", call):
-        return (
-            f"the {extreme} value of `{next(filter(None, name.groups()))}` (exp's input at {place})"
-        )
-    return f"the {extreme} input of exp at {place}"
+    inside = site["node"] or site["via"]
+    return f"the {extreme} output of {site['op']}{f' in {inside}' if inside else ''} at {place}"

@@ -25,18 +25,17 @@ from nandbg.tracer._lineage.labels import (
 from nandbg.tracer._lineage.ledger import Ledger
 from nandbg.tracer._lineage.operands import Operands
 from nandbg.tracer._lineage.snapshot import Snapshots
-from nandbg.tracer._ops import Call
+from nandbg.tracer._ops import Call, names
 from nandbg.tracer._probe import Allocation, Probe
 from nandbg.tracer._sites import Site
 from nandbg.tracer._stats import EMPTY, Stats
 
 # Ops that write a scalar argument as it is.
-_FILLS = frozenset(
-    "full full_like new_full fill masked_fill index_fill scalar_tensor scatter constant_pad_nd pad "
-    "where threshold fill_diagonal nan_to_num".split()
-)
+_FILLS = names("""
+    full full_like new_full fill masked_fill index_fill scalar_tensor scatter constant_pad_nd pad
+    where threshold fill_diagonal nan_to_num""")
 # Scalar arguments for which infinity only means "no bound" or "the max norm".
-_LIMITS = frozenset(("min", "max", "min_val", "max_val", "ord", "p", "threshold"))
+_LIMITS = names("min max min_val max_val ord p threshold")
 
 
 class Births:
@@ -93,7 +92,8 @@ class Births:
 
         `made` is the op that first had the tensor, if its contents were not scanned then.
         """
-        probe, earlier = self._probe, ()
+        probe = self._probe
+        earlier: Label = ()
         input_site, step = (made.site, made.step) if made else (site, probe.step)
         if input_site.phase != "input":
             input_site = probe.sites.as_input(site)

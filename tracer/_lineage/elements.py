@@ -54,7 +54,7 @@ def picked_offsets(tensor: Tensor, pick: Callable[[Tensor], Tensor]) -> Offsets:
         along = torch.arange(size, device=tensor.device)
         shape = [size if other == dim else 1 for other in range(tensor.dim())]
         total = total + pick(along.view(shape).expand(tensor.shape)) * stride
-    offsets = (total + tensor.storage_offset()) * tensor.element_size()
+    offsets = (total + int(tensor.storage_offset())) * tensor.element_size()
     return as_array(offsets).view(np.int64)
 
 

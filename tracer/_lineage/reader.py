@@ -1,4 +1,4 @@
-"""Reading a tensor's non-finite elements back to their labels. What nothing explains is an input."""
+"""Reading a tensor's non-finite elements back to their labels. One with none is an input."""
 
 import numpy as np
 from torch import Tensor

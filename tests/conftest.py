@@ -1,0 +1,38 @@
+import itertools
+
+import pytest
+from programs import WarmPython, program, stop_daemon
+
+from nandbg._store import Store
+
+
+@pytest.fixture(scope="session")
+def python(tmp_path_factory):
+    warm = WarmPython(Store.at(tmp_path_factory.mktemp("runs")))
+    yield warm
+    warm.close()
+
+
+@pytest.fixture(params=["python"])
+def probe(request):
+    return request.param
+
+
+@pytest.fixture
+def train(python, tmp_path, probe):
+    """Run a program's text in a traced process, with torch, nn, np and tracer imported."""
+    folders = (tmp_path / str(number) for number in itertools.count())
+
+    def train(body, traced=True, status=0, **environment):
+        result = python.run(next(folders), program(body), traced, NANDBG_PROBE=probe, **environment)
+        assert result.status == status, result.stderr
+        return result
+
+    return train
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A working directory whose default store's daemon is stopped afterwards."""
+    yield tmp_path
+    stop_daemon(Store.at(tmp_path / ".nandbg"))
