@@ -1,5 +1,6 @@
 """Turning what the step hooks found into incidents: what is damaged, and by which births."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from nandbg.tracer._findings import Findings
 from nandbg.tracer._lineage.labels import Label, is_deliberate, union
 from nandbg.tracer._probe import Measure, Probe
 from nandbg.tracer._sites import Site
-from nandbg.tracer._stats import dense_part
+from nandbg.tracer._stats import dense_part, widened
 
 _NAMED = 8  # parameters
 
@@ -101,15 +102,14 @@ class Damage:
         return self._probe.lineage.non_finite_writes != self._writes_checked
 
     def _harmful(self, tensors: Sequence[Tensor], site: Site) -> Label:
-        """An infinity written into a parameter on purpose, such as a banned transition, is not."""
-        label = union(self._probe.lineage.label_of(tensor, site) for tensor in tensors)
-        return () if is_deliberate(label) else label
+        labels = [(tensor, self._probe.lineage.label_of(tensor, site)) for tensor in tensors]
+        return union(label for tensor, label in labels if label and not _is_mask(tensor, label))
 
     def _extent(self, parameters: Sequence[Tensor], measures: Sequence[Measure]) -> dict[str, Any]:
         bad = [
             (p, measure) for p, measure in zip(parameters, measures, strict=True) if is_bad(measure)
         ]
-        bad.sort(key=lambda hit: self._first_hit.get(id(hit[0]), float("inf")))
+        bad.sort(key=lambda hit: self._first_hit.get(id(hit[0]), math.inf))
         return {
             "nan": int(sum(measure[1] for _, measure in bad)),
             "inf": int(sum(measure[2] for _, measure in bad)),
@@ -118,6 +118,17 @@ class Damage:
             "of_parameters": len(parameters),
             "first_hit": [self._probe.names.of_parameter(p) for p, _ in bad[:_NAMED]],
         }
+
+
+def _is_mask(tensor: Tensor, label: Label) -> bool:
+    """Such as a banned transition, or the log of a prior of 0: a -inf that training did not make."""
+    if is_deliberate(label):
+        return True
+    is_preset = all(hop.site.phase != "backward" for trail in label for hop in trail.hops)
+    dense = dense_part(tensor)
+    if dense is None or not is_preset or label[0].birth.site.phase == "optimizer":
+        return False
+    return dense.is_floating_point() and widened(dense).max().item() < math.inf
 
 
 def _sentence(extent: dict[str, Any], noun: str) -> str:

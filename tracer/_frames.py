@@ -1,5 +1,6 @@
 """Python stack frames: whose code each is, and its source text."""
 
+import functools
 import itertools
 import linecache
 import os
@@ -41,6 +42,7 @@ class Frame:
     in_torch: str  # the file's path inside torch, or ""
 
 
+@functools.lru_cache(maxsize=4096)
 def owner_of(file: str) -> Owner:
     if file.startswith(_OURS):
         return Owner.NANDBG

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nandbg._output import number
 from nandbg.tracer._findings import Findings
-from nandbg.tracer._lineage.labels import Label, union
+from nandbg.tracer._lineage.labels import Label, births_of, union
 from nandbg.tracer._probe import Probe
 from nandbg.tracer._sites import Site
 
@@ -24,20 +24,28 @@ class Guards:
         self._bad: Label = ()  # the gradients that the last backward pass left
         self._bad_site: Site | None = None
         self._bad_parameters: set[int] = set()
-        self._passes = 0
+        self._passes = self._bad_pass = 0
         self._scrubs, self._last_scrub = 0, -1
         self._skips: deque[bool] = deque(maxlen=_SKIP_WINDOW)
 
-    def after_bad_backward(self, leaves: Sequence[Tensor], site: Site) -> None:
-        named = [leaf for leaf in leaves if self._probe.names.of_leaf(leaf)]
-        if named and not self._findings.is_harmed:
-            label_of = self._probe.lineage.label_of
-            self._bad = union(label_of(p.grad, site) for p in named if p.grad is not None)
-            self._bad_site, self._bad_parameters = site, set(map(id, named))
-
     def before_backward(self) -> None:
-        self._discard()  # no optimizer took them: the program skipped the step itself
         self._passes += 1
+
+    def after_backward(self, leaves: Sequence[Tensor], bad: Sequence[Tensor]) -> None:
+        if not (bad or self._bad) or self._findings.is_harmed:
+            return
+        site, label_of = (
+            self._probe.sites.here("backward", "backward"),
+            self._probe.lineage.label_of,
+        )
+        named = [leaf for leaf in bad if self._probe.names.of_leaf(leaf)]
+        label = union(label_of(leaf.grad, site) for leaf in named if leaf.grad is not None)
+        is_accumulated = bool(self._bad) and self._bad[0].birth in births_of(label)
+        if not (is_accumulated or self._bad_parameters.isdisjoint(map(id, leaves))):
+            self._discard()  # no optimizer took them: the program skipped the step itself
+        if label and not is_accumulated:
+            self._bad, self._bad_site, self._bad_pass = label, site, self._passes
+            self._bad_parameters = set(map(id, named))
 
     def before_update(self, parameters: Sequence[Tensor], is_damaged: bool) -> None:
         if is_damaged:
@@ -49,11 +57,14 @@ class Guards:
         label, self._bad = self._bad, ()
         if label and self._bad_site is not None:
             self._probe.lineage.ledger.fate(label, "scrubbed", self._bad_site)
-            self.scrubbed(label, self._bad_site)
+            self._count(label, self._bad_site, self._bad_pass)
 
     def scrubbed(self, label: Label, site: Site) -> None:
-        if self._last_scrub != self._passes:
-            self._scrubs, self._last_scrub = self._scrubs + 1, self._passes
+        self._count(label, site, self._passes)
+
+    def _count(self, label: Label, site: Site, backward_pass: int) -> None:
+        if backward_pass > self._last_scrub:
+            self._scrubs, self._last_scrub = self._scrubs + 1, backward_pass
             if self._scrubs == _SCRUBS:
                 message = (
                     f"non-finite gradients were replaced or dropped in {_SCRUBS} backward passes"

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
+    _global_optimizer_pre_hooks,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.hooks import RemovableHandle
 
 from nandbg.tracer._exits import Exits
 from nandbg.tracer._findings import Findings
@@ -33,6 +35,7 @@ class Hooks:
         self._probe, self._steps, self._exits, self._findings = probe, steps, exits, findings
         self._guarded = probe.guarded
         self._patches = Patches()
+        self._late_hook: RemovableHandle | None = None
 
     def install(self) -> None:
         patches, scaler = self._patches, torch.amp.grad_scaler.GradScaler
@@ -50,6 +53,7 @@ class Hooks:
 
     def remove(self) -> None:
         self._patches.undo()
+        self._drop_late_hook()
 
     def _backward(self, run: _Original, roots: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._probe.recording:
@@ -74,6 +78,24 @@ class Hooks:
     ) -> _Arguments | None:
         if _is_nested_step() or not self._probe.recording:
             return None
+        self._drop_late_hook()
+        if optimizer._optimizer_step_pre_hooks or len(_global_optimizer_pre_hooks) > 1:
+            # The program's own hooks run after this one, and may repair the gradients.
+            self._late_hook = optimizer.register_step_pre_hook(self._check_gradients)
+            return None
+        return self._check_gradients(optimizer, args, kwargs)
+
+    def _drop_late_hook(self) -> None:
+        hook, self._late_hook = self._late_hook, None
+        if hook is not None:
+            hook.remove()
+
+    @hidden_from_compiler
+    def _check_gradients(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Arguments | None:
+        if _is_nested_step():
+            return None
         # With a closure, the gradients do not exist yet.
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._checked(optimizer, kwargs["closure"])}
@@ -95,6 +117,7 @@ class Hooks:
     @hidden_from_compiler
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if not _is_nested_step():
+            self._drop_late_hook()
             self._guarded(self._steps.after_update, optimizer)
             self._findings.act()
 

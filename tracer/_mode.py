@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from nandbg.tracer._python_probe import PythonProbe
 
 _modes_on_stack = torch._C._len_torch_dispatch_stack
+_set_excluded = torch._C._SetExcludeDispatchKeyGuard
+_KEYS = torch._C.DispatchKey
 _no_overrides = torch._C.DisableTorchFunction
 
 
@@ -69,7 +71,7 @@ class Mode(TorchDispatchMode):
         probe, kwargs = self._probe, kwargs or {}
         # A mode below this one is the compiler's or the exporter's, and its tensors are fake.
         if not probe.recording or not isinstance(func, OpOverload) or _modes_on_stack():
-            return func(*args, **kwargs)
+            return _run(func, args, kwargs)
         if types and any(map(has_own_dispatch, types)):
             return NotImplemented  # the subclass runs, and its ops on plain tensors come here
         begun = None
@@ -82,9 +84,9 @@ class Mode(TorchDispatchMode):
         except Exception as error:
             probe.fail(error)
         if begun is None:
-            return func(*args, **kwargs)
+            return _run(func, args, kwargs)
         try:
-            result = func(*args, **kwargs)
+            result = _run(func, args, kwargs)
         except Exception:
             self._guarded(probe.lineage.op_failed, call, begun[0])
             raise
@@ -98,6 +100,12 @@ class Mode(TorchDispatchMode):
                 function(*args)
         except Exception as error:
             self._probe.fail(error)
+
+
+def _run(func: Any, args: Any, kwargs: Any) -> Any:
+    """Inside a mode these keys are off, so a kernel that takes `x.conj()` would get plain x."""
+    with _set_excluded(_KEYS.Conjugate, False), _set_excluded(_KEYS.Negative, False):
+        return func(*args, **kwargs)
 
 
 def _mode_at(index: int) -> Any:

@@ -122,9 +122,11 @@ def _size(named: tuple[str, nn.Module]) -> int:
 
 
 def _stack() -> Iterator[FrameType]:
+    """Without our own frames: one that held itself would keep its callers' tensors alive."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        yield frame
+        if owner_of(frame.f_code.co_filename) is not Owner.NANDBG:
+            yield frame
         frame = frame.f_back
 
 
@@ -142,7 +144,7 @@ def _variables() -> list[tuple[str, Any]]:
     for frame in reversed(list(_stack())):
         owner, code = owner_of(frame.f_code.co_filename), frame.f_code
         is_method = code.co_varnames[:1] == ("self",)
-        if owner is Owner.NANDBG or not (is_method or owner is Owner.USER):
+        if not (is_method or owner is Owner.USER):
             continue
         variables = _locals_of(frame)
         this = variables.pop("self", None)

@@ -4,6 +4,7 @@ A node takes the thread's next sequence number just before its op is dispatched,
 that are new at an op are that op's.
 """
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from nandbg._records import INLINE_INPUTS, Kind, pack_continuations, pack_node
 from nandbg.tracer._cache import Cache
@@ -20,6 +22,8 @@ from nandbg.tracer._sites import Site
 _REMEMBERED = 2**17  # nodes per thread: older ones lose their forward line
 # Autograd makes these after an in-place op on a view has returned, so the next op notices them.
 _MADE_AFTERWARDS = ("torch::autograd::CopySlices", "AsStridedBackward0")
+# Under any dispatch mode torch takes another formula for these, which rounds differently.
+_MODE_SENSITIVE = ("ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1")
 
 _next_sequence = torch._C._autograd._get_sequence_nr
 _running_node = torch._C._current_autograd_node
@@ -73,7 +77,7 @@ class Graph:
         node = _running_node()
         if node is None:
             return None
-        for nodes in reversed(self._passes):
+        for nodes in self._passes[::-1]:
             if node in nodes:
                 return nodes[node]
         return Node(self._describe(node)[0], 0)
@@ -96,6 +100,8 @@ class Graph:
             if type(node).__name__ == "AccumulateGrad":
                 leaves.append(node.variable)
                 parameter = self._probe.names.of_leaf(leaves[-1])
+            elif type(node).__name__ in _MODE_SENSITIVE and "nandbg" not in node.metadata:
+                node.metadata["nandbg"] = node.register_hook(_as_without_a_mode)
             ids = [0 if link is None else nodes[link].record for link in links]
             nodes[node] = self._write(node, parameter, ids)
         self._passes.append(nodes)
@@ -137,3 +143,13 @@ class Graph:
         if name in _MADE_AFTERWARDS and site and site.op != "as_strided":
             return last_write
         return site, record
+
+
+def _as_without_a_mode(results: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
+    """Run the node again unobserved, and put its exact results into the recorded ones."""
+    # A checkpoint gives its saved tensors only once, and then the recorded results must do.
+    with contextlib.suppress(RuntimeError), _disable_current_modes(), torch.no_grad():
+        exact = _running_node()(*incoming)
+        for result, value in zip(results, exact if type(exact) is tuple else [exact], strict=True):
+            if result is not None and value is not None:
+                result.data.copy_(value)

@@ -65,11 +65,9 @@ class Steps:
 
     def after_backward(self, leaves: Sequence[Tensor]) -> None:
         measures = self._measure_raw(leaves)
-        if any(map(is_bad, measures)):
-            site = self._probe.sites.here("backward", "backward")
-            bad = [leaf for leaf, one in zip(leaves, measures, strict=True) if is_bad(one)]
-            self.guards.after_bad_backward(bad, site)
-            self._damage.note_first_hit(bad)
+        bad = [leaf for leaf, measure in zip(leaves, measures, strict=True) if is_bad(measure)]
+        self.guards.after_backward(leaves, bad)
+        self._damage.note_first_hit(bad)
         if self._is_renumbered and not self._has_optimizer:
             self._leaves.update({id(leaf): leaf for leaf in leaves})
 

@@ -181,7 +181,9 @@ def _is_on_course(sizes: list[float], limit: float) -> bool:
     moves = [after - before for before, after in pairwise(sizes)]
     rise = sizes[-1] - sizes[0]
     is_steady = sum(move > 0 for move in moves) >= len(moves) - 1 and max(moves) < 0.7 * rise
-    has_not_stopped = moves[-1] > 0.05 * rise
+    # A counter, or any power of the step, slows down like this on a log scale.
+    is_slowing = all(b < a for a, b in pairwise(moves)) and moves[-1] < moves[0] / 2
+    has_not_stopped = moves[-1] > 0.05 * rise and not is_slowing
     is_far_enough = rise >= limit / 20 and limit - sizes[-1] <= _HORIZON * rise
     return is_steady and has_not_stopped and is_far_enough
 

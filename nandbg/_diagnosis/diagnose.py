@@ -2,7 +2,7 @@
 
 from nandbg._diagnosis import evidence
 from nandbg._diagnosis.evidence import PROCESS_SPAN, Cause, Row
-from nandbg._diagnosis.explanation import is_masked_too_late, notes_on, what_happened
+from nandbg._diagnosis.explanation import first_nan, is_masked_too_late, notes_on, what_happened
 from nandbg._diagnosis.facts import Facts
 from nandbg._diagnosis.model import Diagnosis
 from nandbg._diagnosis.reasons import reason_for
@@ -43,6 +43,8 @@ def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnos
     facts = Facts(origin, others, _dropped_by(source, origin, first))
     reason = reason_for(facts)
     fixes = [reason.fix]
+    if (later := first_nan(facts)) and (then := reason_for(later)).code == "fully-masked-row":
+        fixes.append(then.fix)
     if is_masked_too_late(facts, path):
         fixes.append("Mask before the arithmetic, not after it: backward visits every element.")
     trend = trend_behind(source, origin)
@@ -103,7 +105,7 @@ def _by_another_birth(
         return None
     site = behind[0].site
     return (
-        f"After step {weights['step']}, {weights['message']}, from another birth in "
+        f"After step {weights['step']}, {weights['message']}, from a birth in "
         f"{site['phase']} at {location(site['file'], site['line'])}."
     )
 

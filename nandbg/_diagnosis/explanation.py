@@ -1,16 +1,18 @@
 """The sentences of a diagnosis: what happened at the origin, and why the guards did not help."""
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
 
 from nandbg._diagnosis.evidence import PROCESS_SPAN, Cause, Row
 from nandbg._diagnosis.facts import Facts
-from nandbg._diagnosis.reasons import Reason
+from nandbg._diagnosis.reasons import Reason, reason_for
 from nandbg._output import location, number, plural
 from nandbg._sql import Source, id_list
 
 _INDICES, _EXPRESSIONS, _NAMES = 3, 2, 4
+_UNNUMBERED = """
+    SELECT count(*) > 2 AND NOT EXISTS (FROM raw.steps)
+    FROM raw.ops WHERE site_id = {site_id} AND output = 0"""
 
 
 def what_happened(facts: Facts, reason: Reason, incident: Row) -> str:
@@ -18,7 +20,7 @@ def what_happened(facts: Facts, reason: Reason, incident: Row) -> str:
     loss = incident["details"].get("loss")
     if loss is not None and math.isfinite(float(loss)) and facts.phase == "backward":
         sentences.append(f"The loss was finite ({number(float(loss) + 0.0)}).")
-    if facts.details.get("float64_avoids"):
+    if facts.details.get("float64_avoids") and reason.code != "cast-overflow":
         sentences.append("In float64 this op stays finite.")
     return " ".join(filter(None, sentences))
 
@@ -44,7 +46,7 @@ def _operands(facts: Facts) -> str:
     if shown:
         is_single = math.prod(facts.details["shape"]) <= 1
         return " ".join(
-            f"It computed {text}." if is_single else f"At {index}: {text}."
+            f"The values: {text}." if is_single else f"At {index}: {text}."
             for text, index in shown.items()
         )
     ranges = [_range_of(tensor) for tensor in facts.tensors[:4] if not tensor.get("overwritten")]
@@ -66,7 +68,8 @@ def notes_on(source: Source, facts: Facts, incidents: list[Row], path: list[Row]
         _survived_masking(facts, path),
         _on_gradients(source, hit, path) if hit and hit["kind"] == "gradients" else None,
         _on_the_link(path),
-        _on_the_first_nan(facts.cause, facts.others),
+        _on_the_first_nan(facts),
+        _on_the_numbering(source, facts.cause),
     ]
     if any(incident["kind"] == "running-statistic" for incident in incidents[:1]):
         notes.append("Running statistics are written in forward, so skipping the step is too late.")
@@ -125,14 +128,30 @@ def _on_the_link(path: list[Row]) -> str | None:
     return None
 
 
-def _on_the_first_nan(origin: Cause, others: Sequence[Cause]) -> str | None:
-    first = next((cause for cause in others if cause.birth["kind"] == "nan"), None)
-    if origin.birth["kind"] == "nan" or first is None:
+def first_nan(facts: Facts) -> Facts | None:
+    """The birth that turned an origin's Inf into NaN."""
+    later = (cause for cause in facts.others if cause.birth["kind"] == "nan")
+    found = None if facts.is_nan else next(later, None)
+    return None if found is None else Facts(found, [facts.cause], None)
+
+
+def _on_the_first_nan(facts: Facts) -> str | None:
+    if (later := first_nan(facts)) is None:
         return None
-    site, step = first.site, first.birth["step"]
-    when = "" if step == origin.birth["step"] else f", at step {step}"
+    site, step = later.cause.site, later.cause.birth["step"]
+    when = "" if step == facts.cause.birth["step"] else f", at step {step}"
     op = f"{site['op']} in {site['node']}" if site["node"] else site["op"]
-    return f"The Inf became NaN later: {op}, at {_place(site)}{when}."
+    reason = reason_for(later)
+    how = reason.what if reason.code == "fully-masked-row" else later.expression(0)
+    return f"The Inf became NaN in {op}, at {_place(site)}{when}." + (f" {how}." if how else "")
+
+
+def _on_the_numbering(source: Source, origin: Cause) -> str | None:
+    if origin.birth["step"]:
+        return None
+    [[is_one_long_step]] = source.sql(_UNNUMBERED.format(**origin.birth)).rows
+    hint = "No optimizer step was seen, so all of it is step 0. tracer.step(n) numbers your loop."
+    return hint if is_one_long_step else None
 
 
 def _place(row: Row) -> str:

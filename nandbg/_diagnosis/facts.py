@@ -10,6 +10,7 @@ from nandbg._output import location, number
 
 _LARGEST = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.4e38, "float64": 1.8e308}
 _INFIX = {"div": "/", "mul": "*", "add": "+", "sub": "-", "pow": "**"}
+_MAX_TERMS = 4
 _DEFAULTS = {"alpha": 1}
 
 
@@ -111,7 +112,7 @@ class Facts:
         masks = [cause for cause in self.others if cause.birth["kind"] == "inf"]
         if not masks:
             return "an infinity"
-        return f"the infinity written at {location(masks[0].site['file'], masks[0].site['line'])}"
+        return f"the infinity from {location(masks[0].site['file'], masks[0].site['line'])}"
 
     @property
     def dropper(self) -> str:
@@ -139,6 +140,8 @@ class Facts:
             for position, argument in enumerate(self.arguments)
             if "shape" in argument or _is_operand(argument)
         ]
+        if len(terms) > _MAX_TERMS:
+            return None
         result = number(float(results[element]))
         if self.op in _INFIX and len(terms) == 2:
             left, right = (f"({t})" if t.startswith("-") and self.op == "pow" else t for t in terms)

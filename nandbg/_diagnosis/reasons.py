@@ -23,10 +23,11 @@ _LOGS = ("log", "log2", "log10")
 _EXPONENTIALS = ("exp", "exp2", "expm1", "cosh", "sinh")
 _SPREADS = ("std", "var", "std_mean", "var_mean")
 _CASTS = ("to_copy", "copy", "to")
-_ROOTS = ("sqrt", "rsqrt", "pow", "std")
+_ROOTS = ("sqrt", "rsqrt", "std")
 _LENGTHS = ("hypot", "atan2", "linalg_vector_norm", "norm", "cdist_forward", "euclidean_dist")
 _AT_THE_EDGE = ("acos", "asin", "acosh", "atanh")
 _DECOMPOSITIONS = ("linalg_eigh", "linalg_eig", "linalg_svd")
+_WITHOUT_POLES = ("mul", "add", "sub", "pow", "sum", "mean", "prod", "var", "linalg_vector_norm")
 _BOUNDED = ("acos", "asin", "atanh", "erfinv")
 
 
@@ -132,6 +133,13 @@ _IN_BACKWARD = (
         "gradient at 0 is 0.",
     ),
     Reason(
+        "fractional-power-at-zero",
+        lambda f: _is_slope_at_zero(f, ("pow",)),
+        "A fractional power has an infinite derivative at 0: the first if it is below 1, and a "
+        "higher one otherwise",
+        "Keep the base above 0, as in (x + 1e-8) ** p.",
+    ),
+    Reason(
         "no-slope-at-origin",
         lambda f: _is_slope_at_zero(f, _LENGTHS),
         "{f.forward_op} has no derivative where all its inputs are 0, so its backward divided by "
@@ -170,6 +178,13 @@ _OF_WHOLE_TENSORS = (
         'Skip such batches, or use reduction="sum" and divide by the count clamped to 1.',
     ),
     Reason(
+        "impossible-alignment",
+        lambda f: f.op == "ctc_loss" and _overflows(f),
+        "A target has no alignment with its input, as when it is longer, so its CTC loss is infinite",
+        "Drop samples whose input is shorter than the target plus its repeated labels, or pass "
+        "zero_infinity=True.",
+    ),
+    Reason(
         "empty-mean",
         lambda f: f.is_empty and f.is_nan,
         "{f.op} was taken over an empty tensor, which is 0/0",
@@ -189,6 +204,18 @@ _DIVISIONS = (
         lambda f: f.phase == "optimizer" and f.divisor == 0 and f.dtype == "float16",
         "The optimizer's denominator was 0: in float16, an eps below 3e-8 rounds to 0",
         "Keep the parameters in float32 and use autocast, or raise eps to 1e-4.",
+    ),
+    Reason(
+        "zero-epsilon",
+        lambda f: f.phase == "optimizer" and f.is_nan and f.argument("eps").get("value") == 0,
+        "The optimizer's eps is 0, so an element whose gradients have all been 0 gets 0/0",
+        "Give it an eps above 0, such as 1e-8.",
+    ),
+    Reason(
+        "python-zero-divisor",
+        lambda f: f.op == "div" and f.divisor == 0 and len(f.tensors) == 1,
+        "A tensor was divided by a Python number that was 0",
+        "Keep that number away from 0, as in max(d, 1e-8), or treat that case separately.",
     ),
     Reason(
         "zero-over-zero",
@@ -234,13 +261,26 @@ _OTHER_ARITHMETIC = (
         "inf-minus-inf",
         lambda f: f.op in ("add", "sub", "rsub") and math.isinf(f.x) and math.isinf(f.y),
         "inf - inf was computed, with {f.infinity}",
-        "Mask with a large finite value, or replace the infinite elements before subtracting.",
+        "Mask with a large finite value, or leave out the rows that are wholly masked.",
     ),
     Reason(
         "log-of-zero",
-        lambda f: (f.op in _LOGS and f.x == 0) or (f.op == "log1p" and f.x == -1),
-        "{f.op} was taken at the edge of its domain, where it is -inf",
-        "Keep its input inside, as in x.clamp(min=1e-8).log(), or use log_softmax or logsigmoid.",
+        lambda f: f.op in _LOGS and f.x == 0,
+        "{f.op} was taken of 0, which gives -inf",
+        "Unless that is meant as a mask, keep its input above 0, as in x.clamp(min=1e-8).log(), or "
+        "use log_softmax or logsigmoid.",
+    ),
+    Reason(
+        "log1p-of-minus-one",
+        lambda f: f.op == "log1p" and f.x == -1,
+        "log1p was taken of -1, which gives -inf; in {f.dtype} a probability near 1 rounds to 1",
+        "Work from the logits, with logsigmoid(-x) or binary_cross_entropy_with_logits.",
+    ),
+    Reason(
+        "negative-probability",
+        lambda f: f.op == "xlogy" and f.y < 0,
+        "xlogy, as in kl_div's target term, was given the negative probability {f.y:.4g}",
+        "Pass probabilities, not logits or log-probabilities, or pass log_target=True to kl_div.",
     ),
     Reason(
         "pole",
@@ -270,6 +310,12 @@ _OTHER_ARITHMETIC = (
         "softplus or logsumexp.",
     ),
     Reason(
+        "squared-gradient-overflow",
+        lambda f: f.phase == "optimizer" and f.op == "addcmul" and _overflows(f),
+        "The optimizer squared a gradient of {f.y:.3g}, which overflowed {f.limit}",
+        "Clip the gradients before the step, and look for what makes them so large.",
+    ),
+    Reason(
         "float16-gradient-overflow",
         lambda f: f.dtype == "float16" and f.phase == "backward" and _overflows(f),
         "A gradient computed by {f.op} overflowed {f.limit}",
@@ -289,9 +335,15 @@ _OTHER_ARITHMETIC = (
     ),
     Reason(
         "loss-overflow",
-        lambda f: "loss" in f.op and _overflows(f),
+        lambda f: f.op in ("mse_loss", "smooth_l1_loss", "huber_loss") and _overflows(f),
         "The error was so large that {f.op} overflowed {f.limit}",
         "Lower the learning rate, or scale the inputs and targets to about 1.",
+    ),
+    Reason(
+        "arithmetic-overflow",
+        lambda f: f.op in _WITHOUT_POLES and _overflows(f),
+        "The result of {f.op} overflowed {f.limit}",
+        "Bound or rescale its operands, or compute this line in a wider dtype.",
     ),
 )
 

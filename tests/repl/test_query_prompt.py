@@ -2,56 +2,15 @@
 
 import os
 import subprocess
-import sys
 import time
-from pathlib import Path
 
-import pexpect
-import pyte
 import pytest
+from programs import NANDBG, ROOT
+from terminal import Terminal
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
-REPL = [
-    sys.executable,
-    "-c",
-    "from nandbg._store import Store\n"
-    "from nandbg.repl._prompt import run_prompt\n"
-    "from nandbg.repl._session import Session\n"
-    "raise SystemExit(run_prompt(Session(Store.at(), None, 'table')))",
-]
-
-
-class Terminal:
-    def __init__(self, env):
-        self.screen = pyte.Screen(80, 240)
-        self.child = pexpect.spawn(REPL[0], REPL[1:], env=env, cwd=ROOT, dimensions=(240, 80))
-        self.screen.write_process_input = self.child.send  # answers cursor position requests
-        self._stream = pyte.ByteStream(self.screen)
-
-    @property
-    def text(self):
-        return "\n".join(line.rstrip() for line in self.screen.display).rstrip()
-
-    def wait_for(self, wanted, *, then="nandbg>"):
-        deadline = time.monotonic() + 30
-        while wanted not in (text := self.text) or not text.endswith(then):
-            assert time.monotonic() < deadline, text
-            if self.child.expect([r"(?s).+", pexpect.TIMEOUT], timeout=0.1) == 0:
-                self._stream.feed(self.child.after)
-
-    def ask(self, line, wanted):
-        self.child.send(line + "\r")
-        self.wait_for(wanted)
-
-    def colours(self):
-        return {char.fg for line in self.screen.buffer.values() for char in line.values()}
-
-    def leave(self, keys):
-        self.child.send(keys)
-        self.child.expect(pexpect.EOF)
-        return self.child.wait()
+REPL = [NANDBG, "repl"]
 
 
 @pytest.fixture
@@ -65,7 +24,7 @@ def start(env):
     terminals = []
 
     def start(**changes):
-        terminals.append(Terminal({**env, **changes}))
+        terminals.append(Terminal(REPL, {**env, **changes}, ROOT))
         terminals[-1].wait_for("Ctrl-D leaves")
         return terminals[-1]
 

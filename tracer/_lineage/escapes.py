@@ -49,7 +49,7 @@ class Escapes:
         """The label of the escaped value that most likely came back as this tensor or number."""
         best: tuple[tuple[int, int], Label] = ((0, self._count), ())
         for exit in self._exits.values():
-            flows = can_reach(exit.site.frame, site.frame, site.phase == "optimizer")
+            flows = can_reach(exit.site, site)
             for escape in (*exit.first, *exit.latest):
                 if stats.nan or escape.pattern[2]:  # Python makes NaN of Inf, but not Inf of NaN
                     strength = _strength(escape, flows, len(exit.first), stats, dense)

@@ -9,9 +9,10 @@ import functools
 import linecache
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nandbg.tracer._frames import Frame
+from nandbg.tracer._sites import Site
 
 _Name = tuple[object, str]  # a scope and a name in it; attributes share the scope "."
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -28,11 +29,14 @@ class _Statement:
     text: str
 
 
-def can_reach(source: Frame | None, target: Frame | None, in_optimizer: bool) -> bool | None:
+def can_reach(left: Site, came_back: Site) -> bool | None:
     """None where the source cannot tell."""
+    source, target, in_optimizer = left.frame, came_back.frame, came_back.phase == "optimizer"
     start = _statement_at(source)
     if source is None or start is None:
         return None
+    if left.op == "watch":  # the value was outside torch all along, under the names given here
+        start = _shared(start)
     reached = _reached_from(source.code.co_filename, start)
     end = _statement_at(target)
     if end in reached or (in_optimizer and any(_LEARNING_RATE.search(s.text) for s in reached)):
@@ -53,6 +57,11 @@ def _statement_at(frame: Frame | None) -> _Statement | None:
         return None
     around = [s for s in _statements(frame.code.co_filename) if frame.line in s.lines]
     return min(around, key=lambda statement: len(statement.lines), default=None)
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(statement: _Statement) -> _Statement:
+    return replace(statement, writes=statement.reads)
 
 
 @functools.lru_cache(maxsize=256)

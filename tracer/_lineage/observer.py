@@ -147,6 +147,7 @@ class Lineage:
             else:
                 operands = self._operands(call, site, earlier)
                 shares = self._attribute(call, operands, outputs)
+                self._note_status(site, operands, outputs)
             inputs = [
                 0 if d is None else self._probe.writer(d) for d in map(dense_part, call.read())
             ]
@@ -235,6 +236,13 @@ class Lineage:
                 taint.rest = union([taint.rest, label])
             else:
                 taint.add(label, offsets)
+
+    def _note_status(self, site: Site, operands: Operands, outputs: Sequence[Output]) -> None:
+        """A factorisation returns an integer status, and the next op raises on that alone."""
+        if not all(can_be_non_finite(output.tensor) for output in outputs):
+            label = union(operand.label for operand in operands.values())
+            if label:
+                self.listeners.failed(extended(label, Hop(0, site, self._probe.step)), site)
 
     def _note_fates(
         self, call: Call, site: Site, outputs: Sequence[Output], earlier: Operands
