@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nandbg import _records
-from nandbg._records import INLINE_INPUTS, UNKNOWN_COUNT, Kind
+from nandbg._records import INLINE_INPUTS, SOME, UNKNOWN_COUNT, Kind
 
 Records = NDArray[np.void]
 Ids = NDArray[np.int64]
@@ -120,7 +120,8 @@ def _or_nan(column: str, measured: str) -> str:
 
 
 _COUNTS = {name: f"nullif({name}, {UNKNOWN_COUNT})" for name in ("nan_count", "inf_count")}
-_NORMS = {f"{m}_norm": _or_nan(f"{m}_norm", f"{m}_nan_count IS NOT NULL") for m in _MOMENTS}
+_NORMS = {f"{m}_norm": _or_nan(f"{m}_norm", f"batch.{m}_nan_count IS NOT NULL") for m in _MOMENTS}
+_NORMS |= {f"{m}_{count}": f"nullif({m}_{count}, {SOME})" for m in _MOMENTS for count in _COUNTS}
 _STEP = {
     "loss": _or_nan("loss", "_has_loss"),
     "learning_rate": _or_nan("learning_rate", "_has_rate"),

@@ -16,6 +16,7 @@ from nandbg._store import Store, new_run_id
 VARIABLE = "_NANDBG_RUN"
 BOOT_FOLDER = str(Path(__file__).parent / "_boot")
 PROBES = ("auto", "native", "python")
+STATISTICS = ("auto", "deferred")
 HARM_ACTIONS = ("report", "raise")
 
 

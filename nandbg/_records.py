@@ -14,6 +14,7 @@ SIZE = 96
 INLINE_INPUTS = 4
 MAX_INPUTS = 16384
 UNKNOWN_COUNT = 0xFFFFFFFF
+SOME = -1  # in place of a parameter's count: more than none, but not counted
 
 HAS_NAN, HAS_INF, BORN_NAN, BORN_INF = 1, 2, 4, 8
 

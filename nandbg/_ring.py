@@ -25,6 +25,7 @@ _BATCH_RECORDS = 65536
 # Indices of the header's 64-bit words.
 MAGIC, SLOTS, EVENT_BYTES, IDENTITY_BYTES = 0, 1, 2, 3
 RESERVED, HEAD = 8, 9  # records that may be half written; records that may be shipped
+HELD = 10  # how many statistics were ever deferred; once any was, only settling moves the head
 EVENT_HEAD, EVENT_TAIL, LOST_EVENTS, ENDED = 16, 17, 18, 19
 FIRST_ID = 1
 
@@ -112,8 +113,13 @@ class Ring:
         first = header[RESERVED]
         header[RESERVED] = end = first + len(data) // _records.SIZE
         self._write(HEADER_BYTES, self.slots * _records.SIZE, first * _records.SIZE, data)
-        header[HEAD] = end
+        if not header[HELD]:
+            header[HEAD] = end
         return first
+
+    def overwrite_records(self, first: int, data: bytes) -> None:
+        """Only for records that are not yet below the head."""
+        self._write(HEADER_BYTES, self.slots * _records.SIZE, first * _records.SIZE, data)
 
     def append_event(self, event: bytes, share: float) -> bool:
         """Write unless the ring would be fuller than `share`. One thread at a time."""

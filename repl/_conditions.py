@@ -46,7 +46,9 @@ def at_location(text: str) -> str:
 
 def non_finite(subject: Subject, verb: str, kinds: list[str]) -> str:
     if subject.stages:
-        return any_of([f"{stage}_{kind}_count > 0" for stage in subject.stages for kind in kinds])
+        # Off the CPU the elements are not counted, and the norm tells.
+        holds = "coalesce({0}_{1}_count > 0, is{1}({0}_norm))"
+        return any_of([holds.format(stage, kind) for stage in subject.stages for kind in kinds])
     return any_of([f"{'born' if verb == 'producing' else 'has'}_{kind}" for kind in kinds])
 
 

@@ -13,7 +13,7 @@ def python(tmp_path_factory):
     warm.close()
 
 
-@pytest.fixture(params=["python"])
+@pytest.fixture(params=["native", "python"])
 def probe(request):
     return request.param
 

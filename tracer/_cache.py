@@ -1,5 +1,6 @@
 """A dict that starts over when it is large, for programs that keep making new shapes or code."""
 
+from collections.abc import Iterable
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -13,3 +14,8 @@ class Cache(dict[K, V]):
             self.clear()
         self[key] = value
         return value
+
+    def put_all(self, items: Iterable[tuple[K, V]]) -> None:
+        if len(self) >= _MAX_ENTRIES:
+            self.clear()
+        self.update(items)

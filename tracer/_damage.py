@@ -8,17 +8,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nandbg._output import number
+from nandbg._records import SOME
 from nandbg.tracer._findings import Findings
 from nandbg.tracer._lineage.labels import Label, is_deliberate, union
-from nandbg.tracer._probe import Measure, Probe
+from nandbg.tracer._probe import UNMEASURED, Measure, Probe, measure_of
+from nandbg.tracer._readings import Readings, is_bad
 from nandbg.tracer._sites import Site
 from nandbg.tracer._stats import dense_part, widened
 
 _NAMED = 8  # parameters
-
-
-def is_bad(measure: Measure) -> bool:
-    return measure[1] > 0 or measure[2] > 0
 
 
 class Damage:
@@ -32,30 +30,21 @@ class Damage:
         self._findings.harm("loss", label, site, message, {"loss": loss})
 
     def running_statistic(self, label: Label, site: Site) -> None:
-        owner = (
-            f" of {'.'.join(dict.fromkeys(filter(None, site.module)))}" if site.module.path else ""
-        )
-        message = f"the running statistics{owner} are not finite"
+        module = ".".join(dict.fromkeys(filter(None, site.module)))
+        message = f"the running statistics{f' of {module}' if module else ''} are not finite"
         self._findings.harm("running-statistic", label, site, message, {})
 
-    def note_first_hit(self, parameters: Sequence[Tensor]) -> None:
-        for parameter in parameters:
-            if parameter.grad is not None and (dense := dense_part(parameter.grad)) is not None:
-                self._first_hit.setdefault(id(parameter), self._probe.writer(dense))
+    def note_first_hit(self, gradients: Readings, bad: Sequence[int]) -> None:
+        for index in bad:
+            self._first_hit.setdefault(id(gradients.tensors[index]), gradients.writer(index))
 
     def gradients(
-        self,
-        parameters: Sequence[Tensor],
-        raw: Sequence[Measure],
-        applied: Sequence[Measure],
-        site: Site,
-        loss: float | None,
+        self, applied: Readings, raw: Sequence[Measure], site: Site, loss: float | None
     ) -> None:
         if not self._findings.wants("gradients"):
             return
-        bad = [p.grad for p, measure in zip(parameters, applied, strict=True) if is_bad(measure)]
-        label = union(self._probe.lineage.label_of(grad, site) for grad in bad if grad is not None)
-        details = self._extent(parameters, applied)
+        parameters, label = applied.tensors, applied.label(applied.bad(), site)
+        details = self._extent(parameters, self._counted([p.grad for p in parameters]))
         details |= {"loss": loss, "before_clipping": self._extent(parameters, raw)}
         message = _sentence(details, "gradient elements")
         self._findings.harm("gradients", label, site, message, details)
@@ -73,7 +62,7 @@ class Damage:
             return
         suspects = [p for p in parameters if any_bad or self._probe.lineage.is_tainted(p)]
         if label := self._harmful(suspects, site):
-            details = self._extent(parameters, self._probe.measure(parameters))
+            details = self._extent(parameters, self._counted(parameters))
             details |= {"loss": loss, "learning_rate": rate}
             self._findings.harm("parameters", label, site, _sentence(details, "weights"), details)
 
@@ -105,14 +94,19 @@ class Damage:
         labels = [(tensor, self._probe.lineage.label_of(tensor, site)) for tensor in tensors]
         return union(label for tensor, label in labels if label and not _is_mask(tensor, label))
 
+    def _counted(self, tensors: Sequence[Tensor | None]) -> list[Measure]:
+        """Exact counts, for which a harmed run can afford to wait."""
+        return [measure_of(self._probe, tensor, may_stall=True) or UNMEASURED for tensor in tensors]
+
     def _extent(self, parameters: Sequence[Tensor], measures: Sequence[Measure]) -> dict[str, Any]:
         bad = [
             (p, measure) for p, measure in zip(parameters, measures, strict=True) if is_bad(measure)
         ]
         bad.sort(key=lambda hit: self._first_hit.get(id(hit[0]), math.inf))
+        is_counted = not any(SOME in measure[1:] for _, measure in bad)
         return {
-            "nan": int(sum(measure[1] for _, measure in bad)),
-            "inf": int(sum(measure[2] for _, measure in bad)),
+            "nan": int(sum(measure[1] for _, measure in bad)) if is_counted else None,
+            "inf": int(sum(measure[2] for _, measure in bad)) if is_counted else None,
             "elements": sum(parameter.numel() for parameter in parameters),
             "parameters": len(bad),
             "of_parameters": len(parameters),
@@ -121,7 +115,7 @@ class Damage:
 
 
 def _is_mask(tensor: Tensor, label: Label) -> bool:
-    """Such as a banned transition, or the log of a prior of 0: a -inf that training did not make."""
+    """A -inf that training did not make: a banned transition, or the log of a prior of 0."""
     if is_deliberate(label):
         return True
     is_preset = all(hop.site.phase != "backward" for trail in label for hop in trail.hops)

@@ -81,7 +81,7 @@ class Findings:
 
     def end_step(self) -> None:
         if self.is_harmed and self.action != "raise":
-            self._probe.lineage.exact = False
+            self._probe.lineage.coarsen()
 
     def act(self, may_interrupt: bool = True) -> None:
         """Call this only where the program's own exception would be expected."""

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from nandbg._output import number
 from nandbg.tracer._findings import Findings
-from nandbg.tracer._lineage.labels import Label, births_of, union
+from nandbg.tracer._lineage.labels import Label, births_of
 from nandbg.tracer._probe import Probe
+from nandbg.tracer._readings import Readings
 from nandbg.tracer._sites import Site
 
 _SCRUBS = 3  # steps
@@ -31,21 +32,18 @@ class Guards:
     def before_backward(self) -> None:
         self._passes += 1
 
-    def after_backward(self, leaves: Sequence[Tensor], bad: Sequence[Tensor]) -> None:
+    def after_backward(self, gradients: Readings, bad: Sequence[int], site: Site) -> None:
         if not (bad or self._bad) or self._findings.is_harmed:
             return
-        site, label_of = (
-            self._probe.sites.here("backward", "backward"),
-            self._probe.lineage.label_of,
-        )
-        named = [leaf for leaf in bad if self._probe.names.of_leaf(leaf)]
-        label = union(label_of(leaf.grad, site) for leaf in named if leaf.grad is not None)
+        leaves = gradients.tensors
+        named = [index for index in bad if self._probe.names.of_leaf(leaves[index])]
+        label = gradients.label(named, site)
         is_accumulated = bool(self._bad) and self._bad[0].birth in births_of(label)
         if not (is_accumulated or self._bad_parameters.isdisjoint(map(id, leaves))):
             self._discard()  # no optimizer took them: the program skipped the step itself
         if label and not is_accumulated:
             self._bad, self._bad_site, self._bad_pass = label, site, self._passes
-            self._bad_parameters = set(map(id, named))
+            self._bad_parameters = {id(leaves[index]) for index in named}
 
     def before_update(self, parameters: Sequence[Tensor], is_damaged: bool) -> None:
         if is_damaged:

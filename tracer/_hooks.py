@@ -31,7 +31,15 @@ _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class Hooks:
-    def __init__(self, probe: Probe, steps: Steps, exits: Exits, findings: Findings) -> None:
+    def __init__(
+        self,
+        probe: Probe,
+        steps: Steps,
+        exits: Exits,
+        findings: Findings,
+        pause: Callable[[int], None],
+    ) -> None:
+        self._pause = pause
         self._probe, self._steps, self._exits, self._findings = probe, steps, exits, findings
         self._guarded = probe.guarded
         self._patches = Patches()
@@ -47,6 +55,8 @@ class Hooks:
         patches.wrap(scaler, "step", self._scaled_step)
         patches.wrap(Tensor, "numpy", self._leave_torch)
         patches.wrap(Tensor, "tolist", self._leave_torch)
+        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
+        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._end_capture)
         patches.wrap(sys, "exit", self._exit)
         patches.wrap(_sitebuiltins.Quitter, "__call__", self._quit)
         patches.wrap(threading, "excepthook", self._thread_died)
@@ -63,7 +73,7 @@ class Hooks:
         if (accumulates or not creates_graph) and torch._C._current_autograd_node() is None:
             self._guarded(self._steps.before_backward, roots)
             self._findings.act()
-        token, leaves = self._guarded(self._probe.begin_backward, _nodes_of(roots)) or (None, [])
+        token, leaves = self._guarded(self._probe.begin_backward, roots) or (None, [])
         try:
             result = run(roots, *args, **kwargs)
         finally:
@@ -145,13 +155,25 @@ class Hooks:
 
     def _leave_torch(self, convert: _Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = convert(tensor, *args, **kwargs)
-        if self._probe.recording and self._probe.lineage.non_finite_writes:
-            self._guarded(self._note_escape, tensor, convert.__name__)
+        probe = self._probe
+        if probe.recording and (probe.lineage.non_finite_writes or probe.defers_cpu):
+            self._guarded(probe.lineage.leaves_torch, tensor, convert.__name__)
         return result
 
-    def _note_escape(self, tensor: Tensor, how: str) -> None:
-        if self._probe.lineage.is_tainted(tensor):
-            self._probe.lineage.leaves_torch(tensor, self._probe.sites.here(how))
+    def _begin_capture(self, begin: _Original, *args: Any, **kwargs: Any) -> Any:
+        """The tracer's own kernels must not become part of a CUDA graph, and it cannot wait."""
+        self._pause(+1)
+        try:
+            return begin(*args, **kwargs)
+        except BaseException:
+            self._pause(-1)
+            raise
+
+    def _end_capture(self, end: _Original, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return end(*args, **kwargs)
+        finally:
+            self._pause(-1)
 
     def _exit(self, exit: _Original, status: object = None, /) -> Any:
         self._guarded(self._exits.exit_called, status)
@@ -167,11 +189,6 @@ class Hooks:
             self._guarded(self._exits.uncaught, args.exc_value)
             self._findings.act(may_interrupt=False)
         return result
-
-
-def _nodes_of(roots: Any) -> list[Any]:
-    nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    return [node for node in nodes if node is not None]
 
 
 def _is_nested_step() -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nandbg.tracer._stats import dense_part
+
 
 class Role(IntEnum):
     IGNORE = 0
@@ -23,7 +25,8 @@ def names(text: str) -> frozenset[str]:
 
 
 # Collectives return before their results exist.
-_IGNORED_NAMESPACES = names("profiler prim c10d _c10d_functional c10d_functional")
+COLLECTIVES = names("c10d _c10d_functional c10d_functional")
+_IGNORED_NAMESPACES = COLLECTIVES | names("profiler prim")
 _IGNORED = names("""
     record_stream is_pinned is_same_size is_set_to is_coalesced _nnz sparse_dim dense_dim
     _has_compatible_shallow_copy_type _fused_sdp_choice _has_same_storage_numel
@@ -171,6 +174,11 @@ class Call:
 
     def read(self) -> list[Tensor]:
         return [tensor for i in self.op.reads for tensor in tensors_in(self.args[i])]
+
+    def source(self) -> Tensor | None:
+        """The dense part of what an indexed write writes."""
+        sources = () if self.op.source is None else tensors_in(self.args[self.op.source])
+        return dense_part(sources[0]) if sources else None
 
     def mutated(self) -> list[Tensor]:
         op = self.op

@@ -149,7 +149,8 @@ def _as_without_a_mode(results: Sequence[Tensor | None], incoming: Sequence[Tens
     """Run the node again unobserved, and put its exact results into the recorded ones."""
     # A checkpoint gives its saved tensors only once, and then the recorded results must do.
     with contextlib.suppress(RuntimeError), _disable_current_modes(), torch.no_grad():
-        exact = _running_node()(*incoming)
+        node: Any = _running_node()
+        exact = node(*incoming)
         for result, value in zip(results, exact if type(exact) is tuple else [exact], strict=True):
             if result is not None and value is not None:
                 result.data.copy_(value)

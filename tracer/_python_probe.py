@@ -1,6 +1,5 @@
-"""The Python probe: a dispatch mode that turns each op into records."""
+"""The Python probe: a dispatch mode, with what it knows kept on the storages themselves."""
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -10,17 +9,19 @@ import torch
 from torch import Tensor
 
 from nandbg._records import INLINE_INPUTS, Kind, pack_continuations, pack_value
+from nandbg._ring import HELD, RESERVED
 from nandbg.tracer import _stats
 from nandbg.tracer._cache import Cache
 from nandbg.tracer._frames import places_from
 from nandbg.tracer._lineage.operands import Operands
 from nandbg.tracer._mode import Mode
 from nandbg.tracer._names import NO_MODULE, Names
-from nandbg.tracer._ops import SMALL_OPERAND, Call, Op, Role, tensors_in
-from nandbg.tracer._probe import UNMEASURED, Allocation, Measure, Probe
+from nandbg.tracer._ops import Call, Op, Role
+from nandbg.tracer._probe import Allocation, Measure, Probe, measure_of
 from nandbg.tracer._python_graph import Graph
+from nandbg.tracer._recorder import Recorder
 from nandbg.tracer._sites import Site, Sites
-from nandbg.tracer._stats import EMPTY, UNSCANNED, Stats, dense_part
+from nandbg.tracer._stats import Stats
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _NO_INPUTS = (0,) * INLINE_INPUTS
@@ -45,6 +46,7 @@ class PythonProbe(Probe):
         super().__init__(sites, names, fail)
         self._mode = Mode(self)
         self._graph = Graph(self)
+        self._recorder = Recorder(self)
         self._site_cache: Cache[tuple[object, ...], tuple[Site, object]] = Cache()
         self._owner = object()  # tells this probe's states from those of an earlier install()
         self._lock = threading.RLock()
@@ -55,7 +57,7 @@ class PythonProbe(Probe):
     def stop(self) -> None:
         self._mode.stop()
 
-    # Observing an op
+    # Called by the mode
 
     def begin(self, call: Call, frame: FrameType | None) -> tuple[Site, Operands] | None:
         """Before the op runs. Returns what `end` needs, or None if there is nothing to record."""
@@ -65,84 +67,13 @@ class PythonProbe(Probe):
                 self._graph.made_by(self._site(op, frame), 0)
             return None
         site = self._site(op, frame)
-        earlier: Operands = {}
-        if op.role is Role.COMPUTE:
-            for tensor in call.read():
-                dense = dense_part(tensor)
-                if dense is not None and not self._state(dense).writer:
-                    self.lineage.first_seen(dense, site)
-            if op.writes and any(self._needs_copy(op, tensor) for tensor in call.mutated()):
-                earlier = self.lineage.before_write(call, site)
-        return site, earlier
-
-    def _needs_copy(self, op: Op, tensor: Tensor) -> bool:
-        dense = dense_part(tensor)
-        if dense is None or op.source is not None:
-            return False
-        if self._state(dense).marked or (op.risky_in_place and dense.numel() <= SMALL_OPERAND):
-            return True
-        return not dense.untyped_storage().resizable()  # NumPy can write to it unseen
+        return site, self._recorder.begin(call, site)
 
     def end(self, call: Call, site: Site, earlier: Operands) -> None:
-        role, first = call.op.role, 0
-        if role is Role.ADOPT:
-            self.lineage.adopt(call, site)
-        elif role is Role.ALLOCATE:
-            self._allocated(call, site)
-        elif role is Role.VIEW:
-            self._maybe_copied(call, site)
-        else:
-            for item in call.items():
-                record = self._computed(item, item.written(), site, earlier)
-                first = first or record
+        first = self._recorder.end(call, site, earlier)
         self._graph.made_by(site, first, is_write=bool(call.op.writes))
-
-    def _allocated(self, call: Call, site: Site) -> None:
-        for tensor in call.written():
-            if (dense := dense_part(tensor)) is not None:
-                input_site = self.sites.as_input(site, call.op.name)
-                state = self._state(dense)
-                state.writer = self.lineage.allocated(dense, input_site)
-                state.allocation = Allocation(input_site, self.step, state.writer)
-
-    def _maybe_copied(self, call: Call, site: Site) -> None:
-        # Only under inference_mode, where composite ops such as `to` arrive undecomposed.
-        source, result = dense_part(call.args[0]), call.results[0]
-        dense = dense_part(result) if isinstance(result, Tensor) else None
-        if source is None or dense is None or dense.untyped_storage() is source.untyped_storage():
-            return
-        if not self._state(source).writer:
-            self.lineage.first_seen(source, site)
-        self._computed(call, [result], site, {})
-
-    def _computed(self, call: Call, written: list[Tensor], site: Site, earlier: Operands) -> int:
-        inputs, unusual = [], False
-        for tensor in call.read():
-            dense = dense_part(tensor)
-            state = None if dense is None else self._state(dense)
-            inputs.append(state.writer if state else 0)
-            unusual = unusual or bool(state and state.marked)
-        outputs = []
-        for tensor in written:
-            dense = dense_part(tensor)
-            scanned = dense if call.op.source is None else self._source(call)
-            stats = UNSCANNED if scanned is None else _stats.scan(scanned)
-            outputs.append((tensor, dense, stats))
-            unusual = unusual or bool(stats.flags or (dense is not None and self._marked(dense)))
-        if unusual:
-            return self.lineage.observe(call, site, [(t, s) for t, _, s in outputs], earlier)
-        first = 0
-        for output, (tensor, dense, stats) in enumerate(outputs, call.first_output):
-            record = self.write(site, self.sites.layout(tensor), stats, 0, inputs, output)
-            first = first or record
-            if dense is not None:
-                self.set_writer(dense, record, whole=call.op.source is None)
-        return first
-
-    def _source(self, call: Call) -> Tensor | None:
-        assert call.op.source is not None
-        sources = tensors_in(call.args[call.op.source])
-        return dense_part(sources[0]) if sources else None
+        if self.ring.header[HELD]:
+            self.deferred.settle_if_full()
 
     def _site(self, op: Op, innermost: FrameType | None) -> Site:
         node = self._graph.running()
@@ -168,13 +99,20 @@ class PythonProbe(Probe):
             state = attributes["_nandbg"] = _State(self._owner)
         return state
 
-    def _marked(self, dense: Tensor) -> bool:
-        return self._state(dense).marked
-
     # The Probe interface
+
+    def position(self) -> int:
+        with self._lock:
+            return self.ring.header[RESERVED]
 
     def scan(self, dense: Tensor) -> Stats:
         return _stats.scan(dense)
+
+    def defer(self, dense: Tensor) -> Stats:
+        with self._lock:
+            taken = self.ring.header[HELD]
+            self.ring.header[HELD] = taken + 1
+        return self.slots.fill(dense, taken)
 
     def append(self, records: bytes) -> int:
         with self._lock:
@@ -194,7 +132,7 @@ class PythonProbe(Probe):
         node = self._graph.running() if site.node else None
         inline = (*inputs, *_NO_INPUTS)[:INLINE_INPUTS]
         with self._lock:
-            link = self.position() - node.record if node and node.record else 0
+            link = self.ring.header[RESERVED] - node.record if node and node.record else 0
             head = (Kind.VALUE, flags, output & 0xFFFF, site.id, layout, link, step)
             records = pack_value(*head, *stats, *inline)
             if len(inputs) > INLINE_INPUTS:
@@ -210,29 +148,24 @@ class PythonProbe(Probe):
         if state.allocation and whole and dense.nbytes >= dense.untyped_storage().nbytes():
             state.allocation = None
 
+    def is_marked(self, dense: Tensor) -> bool:
+        return self._state(dense).marked
+
     def mark(self, dense: Tensor, non_finite: bool) -> None:
         self._state(dense).marked = non_finite
 
     def allocation(self, dense: Tensor) -> Allocation | None:
         return self._state(dense).allocation
 
-    def measure(self, tensors: Sequence[Tensor | None]) -> list[Measure]:
-        return [_measure(None if tensor is None else dense_part(tensor)) for tensor in tensors]
+    def set_allocation(self, dense: Tensor, allocation: Allocation) -> None:
+        self._state(dense).allocation = allocation
+
+    def measure(self, tensors: list[Tensor], gradients: bool) -> list[Measure | None]:
+        return [measure_of(self, tensor.grad if gradients else tensor) for tensor in tensors]
 
     def begin_backward(self, roots: Sequence[Any]) -> tuple[object, list[Tensor]]:
-        return self._graph.record(roots)
+        nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+        return self._graph.record([node for node in nodes if node is not None])
 
     def end_backward(self, token: object) -> None:
         self._graph.forget(token)
-
-
-def _measure(dense: Tensor | None) -> Measure:
-    if dense is None or not _stats.can_be_non_finite(dense):
-        return UNMEASURED
-    if dense.dtype is torch.float32:
-        norm = torch.linalg.vector_norm(dense).item()
-        if 1e-15 < norm < math.inf:
-            return norm, 0, 0
-    stats = _stats.scan(dense)
-    norm = math.nan if stats.nan else math.inf if stats.inf else 0 if stats is EMPTY else stats.norm
-    return norm, stats.nan, stats.inf

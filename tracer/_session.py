@@ -5,16 +5,22 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from nandbg._errors import NandbgError, reason_of
 from nandbg._launch import Launch, notice
+from nandbg.tracer._deferred.ancestry import Ancestry
+from nandbg.tracer._deferred.backlog import Backlog
 from nandbg.tracer._exits import Exits
 from nandbg.tracer._findings import Findings
 from nandbg.tracer._hooks import Hooks
 from nandbg.tracer._journal import Journal, Priority
-from nandbg.tracer._lineage.observer import Lineage, Listeners
+from nandbg.tracer._lineage.fates import Listeners
+from nandbg.tracer._lineage.observer import Lineage
 from nandbg.tracer._names import Names
+from nandbg.tracer._native import build
+from nandbg.tracer._native.probe import NativeProbe
 from nandbg.tracer._patches import Patches
 from nandbg.tracer._probe import Probe
 from nandbg.tracer._python_probe import PythonProbe
@@ -35,25 +41,35 @@ class Session:
         self._probe = probe = self._make_probe(Sites(journal), Names(journal))
         journal.probe_name, journal.on_open = probe.name, probe.attach
         probe.lineage = Lineage(probe, journal)
+        probe.deferred = Backlog(probe, Ancestry(probe))
         self._findings = Findings(probe, journal, launch.on_harm)
         self._steps = Steps(probe, self._findings)
         self._exits = Exits(probe, self._findings)
-        probe.lineage.listeners = Listeners(
+        probe.lineage.fates.listeners = Listeners(
             tested=self._exits.tested,
             escaped=self._exits.escaped,
             failed=self._exits.op_failed,
             scrubbed=self._steps.guards.scrubbed,
             poisoned=self._steps.poisoned,
         )
-        self._hooks = Hooks(probe, self._steps, self._exits, self._findings)
-        self._export(launch)
+        self._hooks = Hooks(probe, self._steps, self._exits, self._findings, self._pause)
+        self._export(self.launch)
         self._hooks.install()
         probe.start()
         probe.set_recording(True)
 
     def _make_probe(self, sites: Sites, names: Names) -> Probe:
-        if self.launch.probe == "native":
-            raise NandbgError('this release has no native probe: use probe="python" or "auto"')
+        wanted = self.launch.probe
+        if wanted != "python":
+            try:
+                return NativeProbe(sites, names, self.fail, build.load(insist=wanted == "native"))
+            except NandbgError as error:
+                if wanted == "native":
+                    raise NandbgError(f"the native probe is not available: {error}") from None
+                notice(
+                    f"using the slower Python probe, since the native one is not available: {error}"
+                )
+                self.launch = replace(self.launch, probe="python")  # so children do not repeat it
         return PythonProbe(sites, names, self.fail)
 
     def continues_as(self, launch: Launch) -> bool:
@@ -61,8 +77,8 @@ class Session:
 
     def configure(self, launch: Launch, on_harm: OnHarm | None) -> None:
         """An explicit `install()`. It opens the ring, so that a bad store is reported at once."""
-        self.launch = launch
-        self._export(launch)
+        self.launch = replace(launch, probe=self.launch.probe)
+        self._export(self.launch)
         if on_harm is not None:
             self._findings.action = on_harm
         self._probe.guarded(self._journal.open)
@@ -96,6 +112,7 @@ class Session:
 
     def before_exit(self) -> None:
         if self._probe.recording and self._journal.is_open:
+            self._probe.guarded(self._probe.deferred.settle)
             self._probe.guarded(self._exits.at_exit)
 
     def close(self) -> None:
@@ -103,6 +120,10 @@ class Session:
             return
         if self._journal.is_open:
             self._probe.guarded(self._steps.finish)
+            for _ in range(
+                2
+            ):  # the first writes the last step's records, and the second ships them
+                self._probe.guarded(self._probe.deferred.settle)
             self._findings.act(may_interrupt=False)
         self._switch_off()
         self._environment.undo()
@@ -129,7 +150,7 @@ class Session:
 
     def _pause(self, change: int) -> None:
         with self._lock:
-            self._pauses += change
+            self._pauses = max(self._pauses + change, 0)
             self._probe.set_recording(not (self._pauses or self._failed or self._closed))
 
     def _export(self, launch: Launch) -> None:

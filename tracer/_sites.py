@@ -18,6 +18,7 @@ from nandbg.tracer._journal import Journal, Priority
 from nandbg.tracer._names import NO_MODULE, ModuleName
 
 _MAX_DEPTH = 200
+_REMEMBERED = 100_000  # sites
 _ENGINE = "_engine_run_backward"
 _OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py")
 _CONTAINERS = ("Tensor", "Module", "Sequential")
@@ -51,10 +52,14 @@ class Sites:
         self._site_ids, self._layout_ids = itertools.count(1), itertools.count(1)
         self._sites: Cache[Site, Site] = Cache()
         self._layouts: Cache[tuple[object, ...], int] = Cache()
-        self.by_id: Cache[int, Site] = Cache()
-        self.dtypes: Cache[int, object] = Cache()  # by layout
+        self._by_id: dict[int, Site] = {}
+        self.layouts: Cache[int, tuple[Sequence[int] | None, object]] = Cache()  # shape and dtype
         self._here: Cache[tuple[object, ...], Site] = Cache()
         self._lock = threading.RLock()
+
+    def by_id(self, id: int) -> Site:
+        """Of one that has been forgotten only the id is left, which is all that a record needs."""
+        return self._by_id.get(id) or Site("forward", None, (), None, id=id)
 
     def of_op(
         self, op: str, places: Sequence[Place], module: ModuleName, node: Site | None = None
@@ -116,7 +121,7 @@ class Sites:
             name = str(dtype).removeprefix("torch.")
             self._journal.emit(Priority.DEFINITION, "layouts", id=layout, dtype=name, **row)
             self._layouts.put((shape, dtype, device), layout)
-            self.dtypes.put(layout, dtype)
+            self.layouts.put(layout, (shape, dtype))
         return layout
 
     def _intern(self, site: Site) -> Site:
@@ -135,7 +140,9 @@ class Sites:
                 stack_ids=[frame.id for frame in site.stack],
             )
             self._sites.put(site, site)
-            return self.by_id.put(site.id, site)
+            self._by_id[site.id] = site
+            self._by_id.pop(site.id - _REMEMBERED, None)
+            return site
 
 
 def _phase(frames: Sequence[Frame], in_node: bool) -> str:

@@ -57,7 +57,7 @@ class Trends:
         self._levels: Cache[_Quantity, list[_Level]] = Cache()
         self._is_done = False
 
-    def after_step(self) -> None:
+    def after_step(self, step_site: Site) -> None:
         self._steps += 1
         if self._steps % _WINDOW or self._is_done or self._findings.is_harmed:
             return
@@ -72,16 +72,16 @@ class Trends:
             if (trend := self._add(quantity, size, limit))
         ]
         if alarms:  # the closest to its limit, and of equals the one that the program runs first
-            self._warn(*max(alarms)[1:])
+            self._warn(*max(alarms)[1:], step_site)
 
     def _large(self, records: NDArray[np.void]) -> dict[_Quantity, tuple[float, _Limit]]:
         sizes = np.fmax(records["max"], -records["min"])
         chosen = np.flatnonzero((sizes > _LARGE) & (records["kind"] == Kind.VALUE))
         found = {}
         for index in _largest_by_site(records["site"][chosen], sizes[chosen], chosen):
-            site = self._probe.sites.by_id.get(int(records["site"][index]))
-            dtype = self._probe.sites.dtypes.get(int(records["layout"][index]))
-            if site and _is_model_code(site) and (limit := _limit(dtype, is_squared=True)):
+            site = self._probe.sites.by_id(int(records["site"][index]))
+            _, dtype = self._probe.sites.layouts.get(int(records["layout"][index]), ((), None))
+            if _is_model_code(site) and (limit := _limit(dtype, is_squared=True)):
                 found[_Quantity(site.id, False)] = (math.log10(sizes[index]), limit)
         return found
 
@@ -98,11 +98,11 @@ class Trends:
             readers = readers[is_small[operands[readers]]]
             sites, sizes = records["site"][readers], -lowest[operands[readers]]
             for index in _largest_by_site(sites, sizes, readers):
-                site = self._probe.sites.by_id.get(int(records["site"][index]))
-                if site is None or not _is_model_code(site):
+                site = self._probe.sites.by_id(int(records["site"][index]))
+                if not _is_model_code(site):
                     continue
                 divides = _DIVISORS.get(site.op or "") == position
-                dtype = self._probe.sites.dtypes.get(int(records["layout"][index]))
+                _, dtype = self._probe.sites.layouts.get(int(records["layout"][index]), ((), None))
                 if (divides or _UNDER_A_SLOPE.get(site.op or "") == position) and (
                     limit := _limit(dtype, is_squared=divides)
                 ):
@@ -126,9 +126,11 @@ class Trends:
             window //= _WINDOW
         return []
 
-    def _warn(self, quantity: _Quantity, limit: _Limit, trend: list[tuple[int, float]]) -> None:
+    def _warn(
+        self, quantity: _Quantity, limit: _Limit, trend: list[tuple[int, float]], step_site: Site
+    ) -> None:
         self._is_done = True
-        site = self._probe.sites.by_id.get(quantity.site) or self._probe.sites.here("step")
+        site = self._probe.sites.by_id(quantity.site) if quantity.site else step_site
         sign = -1 if quantity.is_small else 1
         (start, before), (_, now) = trend[0], trend[-1]
         bound = limit.decades if now < limit.decades else 2 * limit.decades  # it is not squared

@@ -28,7 +28,7 @@ def what_happened(facts: Facts, reason: Reason, incident: Row) -> str:
 def _where(facts: Facts) -> str:
     details = facts.details
     elements = math.prod(details.get("shape", []))
-    if elements <= 1:
+    if elements <= 1 or "indices" not in details:
         return ""
     count, indices = details["nan"] + details["inf"], details["indices"][:_INDICES]
     if count == elements:
@@ -68,6 +68,7 @@ def notes_on(source: Source, facts: Facts, incidents: list[Row], path: list[Row]
         _survived_masking(facts, path),
         _on_gradients(source, hit, path) if hit and hit["kind"] == "gradients" else None,
         _on_the_link(path),
+        _on_the_rivals(facts),
         _on_the_first_nan(facts),
         _on_the_numbering(source, facts.cause),
     ]
@@ -104,10 +105,18 @@ def _on_gradients(source: Source, incident: Row, path: list[Row]) -> str:
     sentence = f"{'Backward hit' if first is before else 'It hit'} {hit}: {listed}."
     if not any("clip_grad" in (hop["via"] or "") for hop in path):
         return sentence
-    if after["nan"] + after["inf"] > before["nan"] + before["inf"]:
-        spread = f"{before['nan'] + before['inf']:,} elements to {after['nan'] + after['inf']:,}"
-        return f"{sentence} Clipping spread it from {spread}: the norm itself was not finite."
+    spread = None
+    if before["nan"] is None and after["parameters"] > before["parameters"]:
+        spread = f"to {after['parameters']:,}"
+    elif before["nan"] is not None and _count(after) > _count(before):
+        spread = f"from {_count(before):,} elements to {_count(after):,}"
+    if spread:
+        return f"{sentence} Clipping spread it {spread}: the norm itself was not finite."
     return f"{sentence} Clipping cannot repair that."
+
+
+def _count(extent: Row) -> int:
+    return int(extent["nan"] + extent["inf"])
 
 
 def _parameter_names(source: Source, incident: Row, ids: list[int]) -> list[str]:
@@ -126,6 +135,23 @@ def _on_the_link(path: list[Row]) -> str | None:
                 f"{_place(back)}. That these are the same is inferred."
             )
     return None
+
+
+def _on_the_rivals(facts: Facts) -> str | None:
+    """With statistics deferred, births are followed by whole tensors."""
+    rivals = [
+        f"{cause.site['op']} at {_place(cause.site)}, step {cause.birth['step']}"
+        for cause in facts.others
+        if cause.birth["details"].get("deferred") and cause.birth["provenance"] != "deliberate"
+        if cause.birth["details"]["unsure"] or cause.birth["kind"] == facts.cause.birth["kind"]
+        if _place(cause.site) != _place(facts.cause.site)
+    ]
+    if not rivals:
+        return None
+    return (
+        "These values were on a device, where single elements are not followed. The cause may "
+        f"instead be {', or '.join(list(dict.fromkeys(rivals))[:_NAMES])}."
+    )
 
 
 def first_nan(facts: Facts) -> Facts | None:

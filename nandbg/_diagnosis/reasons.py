@@ -180,7 +180,7 @@ _OF_WHOLE_TENSORS = (
     Reason(
         "impossible-alignment",
         lambda f: f.op == "ctc_loss" and _overflows(f),
-        "A target has no alignment with its input, as when it is longer, so its CTC loss is infinite",
+        "A target has no alignment with its input, as when it is longer, so its loss is infinite",
         "Drop samples whose input is shorter than the target plus its repeated labels, or pass "
         "zero_infinity=True.",
     ),

@@ -52,29 +52,30 @@ class Births:
         made_nan = bool(output.stats.nan) and (
             mask is None or bool((mask & elements.nan_mask(output.tensor, output.stats)).any())
         )
-        provenance, earlier = self._provenance(call, hop.site, made_nan)
+        provenance, earlier = self.provenance_of_write(hop.site, non_finite_scalars(call), made_nan)
         snapshot = self._snapshots.of_op(call, operands, output, mask, hop.site.id)
         inputs = [operand.record for operand in operands.values()]
         kind = "nan" if made_nan else "inf"
         birth = Birth(
             hop.record, hop.step, hop.site, kind, provenance, hop.record, inputs, snapshot
         )
-        return self._labelled(birth, earlier)
+        return self.labelled(birth, earlier)
 
-    def _provenance(self, call: Call, site: Site, made_nan: bool) -> tuple[Provenance, Label]:
-        scalars = [
-            value
-            for name, value in zip(call.op.arguments, call.args, strict=True)
-            if isinstance(value, float) and not math.isfinite(value)
-            if math.isnan(value) or name not in _LIMITS
-        ]
+    def provenance_of_write(
+        self, site: Site, scalars: Sequence[float], made_nan: bool
+    ) -> tuple[Provenance, Label]:
+        """And the label of the escaped value that has come back here, if there is one."""
+        if site.phase == "input":
+            is_allocation = "empty" in str(site.op)
+            stats = EMPTY._replace(nan=int(made_nan), inf=int(not made_nan))
+            return (Provenance.UNINITIALISED, ()) if is_allocation else self._of_input(site, stats)
         if not scalars:
             return Provenance.COMPUTED, ()
         is_nan = any(map(math.isnan, scalars))
         if not is_nan and mentions_infinity(site.frame):
             return Provenance.COMPUTED if made_nan else Provenance.DELIBERATE, ()
         stats = EMPTY._replace(nan=int(is_nan), inf=int(not is_nan))
-        is_fill = not made_nan and call.op.name.rstrip("_") in _FILLS
+        is_fill = not made_nan and str(site.op).rstrip("_") in _FILLS
         # A library's own mask is never the user's number.
         earlier = () if is_fill and site.via else self._escapes.behind(site, stats, None)
         return Provenance.DELIBERATE if is_fill else Provenance.SCALAR, earlier
@@ -101,21 +102,34 @@ class Births:
         record = probe.write(input_site, probe.sites.layout(dense), stats, flags, step=step)
         probe.set_writer(dense, record, whole=False)
         if provenance is Provenance.INPUT:
-            if not stats.nan and mentions_infinity(input_site.frame):
-                provenance = Provenance.DELIBERATE
-            else:
-                earlier = self._escapes.behind(site, stats, dense)
-                if not stats.nan and (is_deliberate(earlier) or _looks_like_a_mask(dense, stats)):
-                    provenance = Provenance.DELIBERATE
+            provenance, earlier = self._of_input(input_site, stats, dense)
         snapshot = self._snapshots.of_input(dense, stats, mask, input_site.id)
         kind, created = "nan" if stats.nan else "inf", made.record if made else record
         birth = Birth(record, step, input_site, kind, provenance, created, (), snapshot)
-        return self._labelled(birth, earlier)
+        return self.labelled(birth, earlier)
 
-    def _labelled(self, birth: Birth, earlier: Label) -> Label:
+    def _of_input(
+        self, site: Site, stats: Stats, dense: Tensor | None = None
+    ) -> tuple[Provenance, Label]:
+        if not stats.nan and mentions_infinity(site.frame):
+            return Provenance.DELIBERATE, ()
+        earlier = self._escapes.behind(site, stats, dense)
+        is_mask = is_deliberate(earlier) or (dense is not None and _looks_like_a_mask(dense, stats))
+        return Provenance.DELIBERATE if is_mask and not stats.nan else Provenance.INPUT, earlier
+
+    def labelled(self, birth: Birth, earlier: Label) -> Label:
         self._ledger.born(birth)
         comeback = Hop(birth.id, birth.site, birth.step, inferred=True)
         return union([label_of(birth), extended(earlier, comeback)])
+
+
+def non_finite_scalars(call: Call) -> list[float]:
+    return [
+        value
+        for name, value in zip(call.op.arguments, call.args, strict=True)
+        if isinstance(value, float) and not math.isfinite(value)
+        if math.isnan(value) or name not in _LIMITS
+    ]
 
 
 def _looks_like_a_mask(dense: Tensor, stats: Stats) -> bool:

@@ -38,10 +38,10 @@ class Escapes:
         self._exits: Cache[int, _Exit] = Cache()
         self._count = 0
 
-    def left(self, dense: Tensor, stats: Stats, label: Label, hop: Hop) -> None:
+    def left(self, dense: Tensor | None, stats: Stats, label: Label, hop: Hop) -> None:
         exit = self._exits.get(hop.site.id) or self._exits.put(hop.site.id, _Exit(hop.site))
         self._count += 1
-        pattern = (dense.numel(), stats.nan, stats.inf)
+        pattern = (1 if dense is None else dense.numel(), stats.nan, stats.inf)
         escape = _Escape(extended(label, hop), self._count, pattern, _fingerprint(dense))
         (exit.first if len(exit.first) < _KEPT_PER_SITE else exit.latest).append(escape)
 
@@ -71,8 +71,8 @@ def _strength(
     return 2 if flows else int(escapes < _ROUTINE)
 
 
-def _fingerprint(dense: Tensor) -> list[float]:
-    if not (1 < dense.numel() <= _MAX_COMPARED and dense.is_floating_point()):
+def _fingerprint(dense: Tensor | None) -> list[float]:
+    if dense is None or not (1 < dense.numel() <= _MAX_COMPARED and dense.is_floating_point()):
         return []
     values = dense.reshape(-1)[:1024].float()
     # Round numbers turn up anywhere.

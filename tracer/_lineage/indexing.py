@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from nandbg.tracer._lineage.elements import Mask, Offsets, picked_offsets
+from nandbg.tracer._lineage.operands import is_plain
 from nandbg.tracer._ops import Call
 
 _aten = torch.ops.aten
@@ -25,7 +26,7 @@ def gathered_offsets(call: Call) -> Offsets:
 def written_offsets(call: Call, source_mask: Mask) -> Offsets | None:
     """Where an indexed write put those elements of its source. None if that is not known."""
     destination: Tensor = call.args[0]
-    match call.op.name:
+    match call.op.name if is_plain(call) else None:
         case "index_put_" | "_index_put_impl_":
             offsets = picked_offsets(destination, lambda whole: _aten.index(whole, call.args[1]))
         case "index_copy_" | "index_add_":

@@ -55,6 +55,10 @@ def view_key(dense: Tensor) -> ViewKey:
     return dense.data_ptr(), dense.shape, dense.stride(), dense.dtype
 
 
+def dense_parts(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [dense for tensor in tensors if (dense := dense_part(tensor)) is not None]
+
+
 def all_tensors(call: Call) -> list[Tensor]:
     return [tensor for argument in call.args for tensor in tensors_in(argument)]
 

@@ -19,6 +19,7 @@ _UNSCANNED_SINCE = "_nandbg_unscanned"
 class Reader:
     def __init__(self, probe: Probe, taints: Taints, births: Births) -> None:
         self._probe, self._taints, self._births = probe, taints, births
+        self.is_exact = True
 
     def take_in(self, dense: Tensor, site: Site, input_site: Site) -> int:
         """Record a tensor whose contents torch did not compute, and return the record."""
@@ -42,19 +43,23 @@ class Reader:
         )
         self._taints.written(dense, [Region(label, None)])
 
-    def read(self, dense: Tensor, site: Site, exact: bool = True) -> Operand:
+    def read(self, dense: Tensor, site: Site) -> Operand:
         stats = self._probe.scan(dense)
-        parts = self._parts(dense, stats, site, exact) if stats.flags else []
+        parts = self._parts(dense, stats, site) if stats.flags else []
         if not stats.flags and can_be_non_finite(dense) and elements.covers_storage(dense):
             self._taints.cleaned(dense, is_whole=True)  # NumPy may have cleaned it
         return Operand(dense, stats, self._probe.writer(dense), parts)
 
-    def _parts(self, dense: Tensor, stats: Stats, site: Site, exact: bool) -> list[Part]:
+    def _parts(self, dense: Tensor, stats: Stats, site: Site) -> list[Part]:
+        if self._probe.is_deferred(dense):  # its records must be settled
+            label = self._probe.deferred.label_of(self._probe.writer(dense))
+            label = label or self._births.of_input(dense, stats, None, site)
+            return [Part(label, bool(stats.nan), None)]
         if self._taints.of(dense) is None:
             self._discover(dense, stats, None, site)
         taint = self._taints.ensure(dense)
         kinds = [is_nan for is_nan, count in ((True, stats.nan), (False, stats.inf)) if count]
-        if not (exact and taint.has_listed) or dense.numel() > elements.MAX_ELEMENTS:
+        if not (self.is_exact and taint.has_listed) or dense.numel() > elements.MAX_ELEMENTS:
             return [Part(taint.everything(), is_nan, None) for is_nan in kinds]
         bad, nan = elements.bad_mask(dense), elements.nan_mask(dense, stats)
         parts = []

@@ -1,0 +1,99 @@
+"""The buffer on each device that takes every output's min and max, and reading it back.
+
+Until then a record's statistics say where to look. tracer/_native/deferred.h writes the same:
+`nan` is unknown, `inf` is the slot, `min` is the dtype's index and `max` is the device's number.
+`mean` is the earlier write that a partial write leaves in place, and `norm` is 1 if the op read
+only part of some storage.
+"""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nandbg._records import UNKNOWN_COUNT
+from nandbg.tracer._stats import EMPTY, Stats
+
+SLOTS, _SLOT_BYTES = 2**18, 16
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_Bytes = NDArray[np.uint8]
+
+
+class Fetch:
+    """A small tensor's values, there once the slots have been read."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.on_device = tensor.reshape(-1).to(torch.float32, copy=True)
+        self.values: list[float] = []
+
+
+class Slots:
+    def __init__(self) -> None:
+        self.host_reads = 0
+        self._buffers: dict[torch.device, tuple[int, Tensor]] = {}
+        self._lock = threading.Lock()
+
+    def buffer(self, device: torch.device) -> tuple[int, Tensor]:
+        """The device's number, and its buffer."""
+        with self._lock, torch.inference_mode(False):
+            if device not in self._buffers:
+                memory = torch.empty(SLOTS * _SLOT_BYTES, dtype=torch.uint8, device=device)
+                self._buffers[device] = (len(self._buffers), memory)
+            return self._buffers[device]
+
+    def fill(self, dense: Tensor, taken: int) -> Stats:
+        """Queue one aminmax on the current stream, which has just computed the tensor."""
+        if dense.dtype not in DTYPES or not dense.numel():
+            return EMPTY
+        (number, memory), slot = self.buffer(dense.device), taken % SLOTS
+        typed, per_slot = memory.view(dense.dtype), _SLOT_BYTES // dense.element_size()
+        ends = (typed[slot * per_slot], typed[slot * per_slot + per_slot // 2])
+        torch.aminmax(dense, out=ends)
+        return Stats(UNKNOWN_COUNT, slot, DTYPES.index(dense.dtype), number, 0, 0)
+
+    def read(self, records: NDArray[np.void], fetches: Sequence[Fetch]) -> NDArray[np.float64]:
+        """Each pending record's min and max. It costs one wait and one copy for each device."""
+        ends = np.zeros((len(records), 2))
+        for fetch in fetches:
+            self.buffer(fetch.on_device.device)
+        for device, (number, memory) in list(self._buffers.items()):
+            here = np.flatnonzero(records["max"] == number)
+            mine = [fetch for fetch in fetches if fetch.on_device.device == device]
+            if len(here) or mine:
+                slots = self._copy(memory, records["inf_count"][here].astype(np.int64), mine)
+                ends[here] = _decoded(slots, records["min"][here])
+        return ends
+
+    def _copy(self, memory: Tensor, slots: NDArray[np.int64], fetches: Sequence[Fetch]) -> _Bytes:
+        if not memory.is_cpu:
+            torch.accelerator.synchronize(memory.device)  # every stream, not only the current one
+        # Slots are taken in turn, so those in use are one stretch, which may wrap around.
+        ahead = (slots - slots[:1] + SLOTS // 2) % SLOTS - SLOTS // 2
+        first = int(slots[0] + ahead.min()) % SLOTS if len(slots) else 0
+        count = int(ahead.max() - ahead.min()) + 1 if len(slots) else 0
+        start, end = first * _SLOT_BYTES, (first + count) * _SLOT_BYTES
+        parts = [memory[start:end], memory[: max(end - len(memory), 0)]]
+        parts += [fetch.on_device.view(torch.uint8) for fetch in fetches]
+        data: _Bytes = torch._C.TensorBase.numpy(torch.cat(parts).cpu())
+        self.host_reads += 1
+        numbers = data[count * _SLOT_BYTES :].view(np.float32).tolist()
+        for fetch in fetches:
+            size = len(fetch.on_device)
+            fetch.values, numbers = numbers[:size], numbers[size:]
+        return data[: count * _SLOT_BYTES].reshape(count, _SLOT_BYTES)[(slots - first) % SLOTS]
+
+
+def _decoded(slots: _Bytes, dtypes: NDArray[np.float64]) -> NDArray[np.float64]:
+    ends = np.zeros((len(slots), 2))
+    with np.errstate(invalid="ignore"):
+        for index in np.unique(dtypes).astype(int):
+            rows = slots[dtypes == index]
+            if DTYPES[index] is torch.bfloat16:  # the upper half of a float32
+                values = (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+            else:
+                values = rows.view(str(DTYPES[index]).removeprefix("torch."))
+            ends[dtypes == index] = values[:, :: values.shape[1] // 2]
+    return ends

@@ -1,0 +1,89 @@
+"""What became of a non-finite value that an op read or overwrote without passing it on."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from nandbg.tracer._lineage import elements, indexing
+from nandbg.tracer._lineage.attribution import Output
+from nandbg.tracer._lineage.escapes import Escapes
+from nandbg.tracer._lineage.labels import Hop, Label, extended
+from nandbg.tracer._lineage.ledger import Ledger
+from nandbg.tracer._lineage.operands import Operands, dense_parts, view_key
+from nandbg.tracer._lineage.reader import Reader
+from nandbg.tracer._lineage.taint import Taints
+from nandbg.tracer._ops import Call
+from nandbg.tracer._probe import Probe
+from nandbg.tracer._sites import Site
+from nandbg.tracer._stats import Stats, can_be_non_finite
+
+_Listener = Callable[[Label, Site], None]
+
+
+class Listeners(NamedTuple):
+    """Told, in the middle of an op, what the program did with a non-finite value."""
+
+    tested: _Listener
+    escaped: _Listener
+    failed: _Listener
+    scrubbed: _Listener  # a gradient, during backward
+    poisoned: _Listener  # a running statistic
+
+
+def is_scrub(site: Site) -> bool:
+    return site.phase == "backward" and (site.in_hook or "nan_to_num" in str(site.op))
+
+
+class Fates:
+    listeners: Listeners
+
+    def __init__(
+        self, probe: Probe, ledger: Ledger, escapes: Escapes, taints: Taints, reader: Reader
+    ) -> None:
+        self._probe, self._ledger, self._escapes = probe, ledger, escapes
+        self._taints, self._reader = taints, reader
+
+    def of_finite_op(
+        self, call: Call, site: Site, outputs: Sequence[Output], earlier: Operands
+    ) -> None:
+        """The op touched a tainted storage, and all that it wrote is finite."""
+        is_test = not any(can_be_non_finite(output.tensor) for output in outputs)
+        read = {view_key(dense): dense for dense in dense_parts(call.read())}
+        for key, dense in read.items():
+            taint = self._taints.of(dense)
+            if taint is None or not can_be_non_finite(dense):
+                continue
+            if indexing.is_gather(call) or dense.numel() > elements.MAX_ELEMENTS:
+                self._ledger.fate(taint.everything(), "absorbed", site)
+                continue
+            is_old_news = self._ledger.knows_fate(taint.everything(), "absorbed", site)
+            if is_test or is_scrub(site) or not is_old_news:
+                operand = earlier.get(key) or self._reader.read(dense, site)
+                if call.results and isinstance(call.results[0], float | complex):
+                    self.escaped(dense, operand.stats, operand.label, site)
+                else:
+                    self.absorbed(operand.label, site, is_test)
+        for dense in dense_parts(call.mutated()):
+            if view_key(dense) not in read and (taint := self._taints.of(dense)):
+                self._ledger.fate(taint.everything(), "overwritten", site)
+
+    def absorbed(self, label: Label, site: Site, is_test: bool) -> None:
+        self._ledger.fate(label, "tested" if is_test else "absorbed", site)
+        if label and is_test:
+            self.listeners.tested(extended(label, self._hop(site)), site)
+        elif label and is_scrub(site):
+            self.listeners.scrubbed(label, site)
+
+    def escaped(self, dense: Tensor | None, stats: Stats, label: Label, site: Site) -> None:
+        if label:
+            self._escapes.left(dense, stats, label, self._hop(site))
+            self._ledger.fate(label, "left torch", site)
+            self.listeners.escaped(extended(label, self._hop(site)), site)
+
+    def may_have_failed(self, label: Label, site: Site) -> None:
+        if label:
+            self.listeners.failed(extended(label, self._hop(site)), site)
+
+    def _hop(self, site: Site) -> Hop:
+        return Hop(0, site, self._probe.step)

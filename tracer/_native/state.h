@@ -1,0 +1,110 @@
+// What the threads of one traced process share, and the way to its Python side.
+//
+// Locking: take `mutex` for a few lookups at a time. Never call Python or wait for the GIL while
+// holding it, since a thread that has the GIL may be waiting for it.
+#pragma once
+
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "records.h"
+#include "storages.h"
+
+namespace nandbg {
+
+namespace py = pybind11;
+using Lock = std::lock_guard<std::mutex>;
+
+// tracer/_ops.py's Role, and two that only this probe needs.
+enum class Role { ignore, view, allocate, adopt, compute, composite, collective };
+
+// tracer/_ops.py's Op. Arguments are given by their position in the schema.
+struct Op {
+  int number;  // Python's name for it
+  std::string name;
+  bool is_builtin;
+  size_t argument_count;
+  Role role;
+  std::vector<int> reads, writes, fresh, dtypes;
+  int source, writes_if;  // or -1
+  bool per_item, risky_in_place, is_lift;
+  c10::DispatchKeySet autocast;  // the keys under which it casts and calls itself again
+};
+
+struct Site {
+  uint32_t id = 0;
+  bool in_node = false;
+};
+
+struct Node {
+  uint32_t site = 0;
+  uint64_t record = 0;
+};
+
+// The op that made the autograd node with this number.
+struct Maker {
+  uint64_t sequence = -1, record = 0;
+  uint32_t thread = 0, site = 0;
+};
+
+template <class Value>
+using ByHash = ska::flat_hash_map<uint64_t, Value>;
+using Graph = ska::flat_hash_map<const void*, Node>;
+
+struct State {
+  py::object python;  // the NativeProbe
+  const PyObject* module_call = nullptr;
+  std::atomic<bool> recording{false};
+  std::atomic<int64_t> step{0};
+  bool defers_cpu = false;
+
+  std::mutex mutex;
+  Ring ring;
+  Storages storages;
+  uint64_t trusted_since = 0;  // older statistics may have missed a write from outside torch
+  ska::flat_hash_map<const char*, const Op*> ops;  // by the address of the schema's name
+  ByHash<Site> sites;
+  ByHash<uint32_t> modules, layouts, input_sites;
+  ByHash<std::pair<uint32_t, bool>> node_sites;  // and whether it is a custom Function's
+  ByHash<std::pair<int, at::Tensor>> buffers;  // of deferred statistics, by device
+  std::vector<Maker> makers = std::vector<Maker>(1 << 17);
+  std::vector<std::pair<uint64_t, Graph>> passes;  // the backward passes that are running
+};
+
+// Never freed, since another thread may be in a callback when the tracer stops.
+inline State* state = nullptr;
+
+inline uint64_t device_key(at::Device device) {
+  return int(device.type()) << 8 | uint8_t(device.index());
+}
+
+// Runs `call` with the GIL, leaving alone any Python exception that is on its way up.
+template <class Call>
+auto with_python(Call call) {
+  const py::gil_scoped_acquire gil;
+  const py::error_scope in_flight;
+  return call();
+}
+
+// Looks a key up, and on a miss has Python define it. Programs that keep making new shapes or
+// code start over.
+template <class Value, class Define>
+Value interned(ByHash<Value>& known, uint64_t key, Define define) {
+  {
+    const Lock lock(state->mutex);
+    if (const auto found = known.find(key); found != known.end()) return found->second;
+  }
+  const Value value = with_python(define);
+  const Lock lock(state->mutex);
+  if (known.size() >= 30000) known.clear();
+  return known[key] = value;
+}
+
+}  // namespace nandbg
