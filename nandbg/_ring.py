@@ -112,7 +112,11 @@ class Ring:
         header = self.header
         first = header[RESERVED]
         header[RESERVED] = end = first + len(data) // _records.SIZE
-        self._write(HEADER_BYTES, self.slots * _records.SIZE, first * _records.SIZE, data)
+        if end - first == 1:
+            start = HEADER_BYTES + first % self.slots * _records.SIZE
+            self.memory[start : start + _records.SIZE] = data
+        else:
+            self.overwrite_records(first, data)
         if not header[HELD]:
             header[HEAD] = end
         return first

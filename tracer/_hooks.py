@@ -70,17 +70,28 @@ class Hooks:
             return run(roots, *args, **kwargs)
         accumulates = bool(kwargs.get("accumulate_grad"))
         creates_graph = len(args) > 2 and bool(args[2])  # as for a gradient penalty: not a loss
-        if (accumulates or not creates_graph) and torch._C._current_autograd_node() is None:
-            self._guarded(self._steps.before_backward, roots)
-            self._findings.act()
-        token, leaves = self._guarded(self._probe.begin_backward, roots) or (None, [])
+        is_loss = (accumulates or not creates_graph) and torch._C._current_autograd_node() is None
+        begun = self._guarded(self._begin_backward, roots, is_loss)
+        has_finished = False
         try:
+            if is_loss:
+                self._findings.act()
             result = run(roots, *args, **kwargs)
+            has_finished = True
         finally:
-            self._guarded(self._probe.end_backward, token)
-        if accumulates:
-            self._guarded(self._steps.after_backward, leaves)
+            if begun:
+                self._guarded(self._end_backward, *begun, accumulates and has_finished)
         return result
+
+    def _begin_backward(self, roots: Any, is_loss: bool) -> tuple[object, list[Tensor]]:
+        if is_loss:
+            self._steps.before_backward(roots)
+        return self._probe.begin_backward(roots)
+
+    def _end_backward(self, token: object, leaves: list[Tensor], has_gradients: bool) -> None:
+        self._probe.end_backward(token)
+        if has_gradients:
+            self._steps.after_backward(leaves)
 
     @hidden_from_compiler
     def _before_step(
@@ -91,21 +102,22 @@ class Hooks:
         self._drop_late_hook()
         if optimizer._optimizer_step_pre_hooks or len(_global_optimizer_pre_hooks) > 1:
             # The program's own hooks run after this one, and may repair the gradients.
-            self._late_hook = optimizer.register_step_pre_hook(self._check_gradients)
+            self._late_hook = optimizer.register_step_pre_hook(self._after_their_hooks)
             return None
         return self._check_gradients(optimizer, args, kwargs)
+
+    @hidden_from_compiler
+    def _after_their_hooks(self, *arguments: Any) -> _Arguments | None:
+        return None if _is_nested_step() else self._check_gradients(*arguments)
 
     def _drop_late_hook(self) -> None:
         hook, self._late_hook = self._late_hook, None
         if hook is not None:
             hook.remove()
 
-    @hidden_from_compiler
     def _check_gradients(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Arguments | None:
-        if _is_nested_step():
-            return None
         # With a closure, the gradients do not exist yet.
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._checked(optimizer, kwargs["closure"])}

@@ -4,13 +4,14 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from nandbg.tracer._ops import Call, Role, describe
+from nandbg.tracer._ops import Call, Op, Role, describe
 from nandbg.tracer._patches import Patches, hidden_from_compiler
 from nandbg.tracer._stats import has_own_dispatch
 
@@ -19,7 +20,11 @@ if TYPE_CHECKING:
 
 _modes_on_stack = torch._C._len_torch_dispatch_stack
 _set_excluded = torch._C._SetExcludeDispatchKeyGuard
-_KEYS = torch._C.DispatchKey
+_CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
+_NEVER_CONJUGATE = frozenset(("mm", "addmm", "sum", "mean"))  # common enough to matter
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_ops: dict[int, Op] = {}  # by id(), since an overload hashes itself in Python
+T = TypeVar("T")
 _no_overrides = torch._C.DisableTorchFunction
 
 
@@ -74,37 +79,66 @@ class Mode(TorchDispatchMode):
             return _run(func, args, kwargs)
         if types and any(map(has_own_dispatch, types)):
             return NotImplemented  # the subclass runs, and its ops on plain tensors come here
-        begun = None
+        op = writers = None
         try:
-            op = describe(func)
-            if op.role is not Role.IGNORE:
-                call = Call(op, _all_arguments(func, args, kwargs))
-                with _no_overrides():
-                    begun = probe.begin(call, sys._getframe().f_back)
+            op = _ops.get(id(func)) or _ops.setdefault(id(func), describe(func))
+            if op.is_simple and not (probe.defers_cpu or _has_function_mode()):
+                writers = probe.begin_ordinary(op, args)
         except Exception as error:
             probe.fail(error)
-        if begun is None:
+        if op is None or op.role is Role.IGNORE:
             return _run(func, args, kwargs)
+        caller = sys._getframe().f_back
+        if op.role is Role.VIEW and not op.may_copy:
+            if probe.graph.has_new_nodes():
+                self._guarded(probe.view, op, caller)
+            return func._op(*args, **kwargs)
+        if writers is None:
+            return self._in_full(op, args, kwargs, caller)
+        is_real = op.elementwise or op.name in _NEVER_CONJUGATE
         try:
-            result = _run(func, args, kwargs)
+            result = func._op(*args, **kwargs) if is_real else _run(func, args, kwargs)
         except Exception:
-            self._guarded(probe.lineage.op_failed, call, begun[0])
+            call = Call(op, _all_arguments(func, args, kwargs))
+            self._guarded(lambda: probe.lineage.op_failed(call, probe.begin(call, caller)[0]))
             raise
-        call.results = result if type(result) is tuple else (result,)
-        self._guarded(probe.end, call, *begun)
+        try:
+            site = probe.end_ordinary(op, result, writers, caller)
+        except Exception as error:
+            probe.fail(error)
+            return result
+        if site is not None:
+            self._guarded(
+                probe.end, Call(op, _all_arguments(func, args, kwargs), [result]), site, {}
+            )
         return result
 
-    def _guarded(self, function: Callable[..., None], *args: Any) -> None:
+    def _in_full(self, op: Op, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
+        probe, call = self._probe, Call(op, _all_arguments(op.overload, args, kwargs))
+        begun = self._guarded(probe.begin, call, caller)
+        try:
+            result = _run(op.overload, args, kwargs)
+        except Exception:
+            if begun:
+                self._guarded(probe.lineage.op_failed, call, begun[0])
+            raise
+        if begun:
+            call.results = result if type(result) is tuple else (result,)
+            self._guarded(probe.end, call, *begun)
+        return result
+
+    def _guarded(self, function: Callable[..., T], *args: Any) -> T | None:
         try:
             with _no_overrides():
-                function(*args)
+                return function(*args)
         except Exception as error:
             self._probe.fail(error)
+            return None
 
 
 def _run(func: Any, args: Any, kwargs: Any) -> Any:
     """Inside a mode these keys are off, so a kernel that takes `x.conj()` would get plain x."""
-    with _set_excluded(_KEYS.Conjugate, False), _set_excluded(_KEYS.Negative, False):
+    with _set_excluded(_CONJUGATE, False), _set_excluded(_NEGATIVE, False):
         return func(*args, **kwargs)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nandbg._records import INLINE_INPUTS
 from nandbg.tracer._stats import dense_part
 
 
@@ -67,6 +68,7 @@ class Op:
     name: str
     arguments: tuple[str, ...]
     role: Role
+    tensors: tuple[int, ...]
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     fresh: tuple[int, ...]  # the results that are new tensors
@@ -76,6 +78,7 @@ class Op:
     writes_if: int | None  # the flag without which nothing is written
     may_copy: bool  # a view op that copies when it has to, such as reshape
     risky_in_place: bool
+    is_simple: bool  # it reads a few positional tensors, and writes and returns one
 
 
 @functools.cache
@@ -103,6 +106,7 @@ def describe(overload: Any) -> Op:
         name=name,
         arguments=arguments,
         role=role,
+        tensors=tuple(tensors),
         reads=tuple(i for i in tensors if i not in unread),
         writes=tuple(writes),
         fresh=fresh,
@@ -112,6 +116,11 @@ def describe(overload: Any) -> Op:
         writes_if=arguments.index("training") if name in _BATCH_NORMS else None,
         may_copy=role is Role.VIEW and _is_composite(overload),
         risky_in_place=name in _RISKY_IN_PLACE,
+        is_simple=role is Role.COMPUTE
+        and (len(schema.returns), len(results), len(fresh) + len(writes), source) == (1, 1, 1, None)
+        and 0 < len(tensors) <= INLINE_INPUTS
+        and name not in _RISKY_IN_PLACE
+        and not any(schema.arguments[i].kwarg_only for i in tensors),
     )
 
 

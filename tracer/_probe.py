@@ -158,10 +158,6 @@ def measure_of(probe: Probe, tensor: Tensor | None, may_stall: bool = False) -> 
         return UNMEASURED
     if probe.is_deferred(dense) and not may_stall:
         return None
-    if dense.dtype is torch.float32:
-        norm = torch.linalg.vector_norm(dense).item()
-        if 1e-15 < norm < math.inf:
-            return norm, 0, 0
     stats = probe.scan(dense)
     norm = math.nan if stats.nan else math.inf if stats.inf else stats.norm
     return norm if dense.numel() else 0, stats.nan, stats.inf

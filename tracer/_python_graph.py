@@ -19,7 +19,7 @@ from nandbg.tracer._cache import Cache
 from nandbg.tracer._probe import Probe
 from nandbg.tracer._sites import Site
 
-_REMEMBERED = 2**17  # nodes per thread: older ones lose their forward line
+_REMEMBERED = 2**16  # nodes per thread: older ones lose their forward line
 # Autograd makes these after an in-place op on a view has returned, so the next op notices them.
 _MADE_AFTERWARDS = ("torch::autograd::CopySlices", "AsStridedBackward0")
 # Under any dispatch mode torch takes another formula for these, which rounds differently.
@@ -67,9 +67,10 @@ class Graph:
 
     def made_by(self, site: Site, record: int, is_write: bool = False) -> None:
         thread, end = self._thread(), _next_sequence()
-        for number in range(max(thread.next_sequence, end - _REMEMBERED), end):
-            thread.makers[number % _REMEMBERED] = (number, (site, record), thread.last_write)
-        thread.next_sequence = end
+        if end != thread.next_sequence:
+            for number in range(max(thread.next_sequence, end - _REMEMBERED), end):
+                thread.makers[number % _REMEMBERED] = (number, (site, record), thread.last_write)
+            thread.next_sequence = end
         if is_write:
             thread.last_write = (site, record)
 

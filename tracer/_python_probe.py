@@ -13,29 +13,32 @@ from nandbg._ring import HELD, RESERVED
 from nandbg.tracer import _stats
 from nandbg.tracer._cache import Cache
 from nandbg.tracer._frames import places_from
+from nandbg.tracer._host_scan import quick_scan
 from nandbg.tracer._lineage.operands import Operands
 from nandbg.tracer._mode import Mode
 from nandbg.tracer._names import NO_MODULE, Names
-from nandbg.tracer._ops import Call, Op, Role
+from nandbg.tracer._ops import Call, Op
 from nandbg.tracer._probe import Allocation, Measure, Probe, measure_of
-from nandbg.tracer._python_graph import Graph
+from nandbg.tracer._python_graph import Graph, Node
 from nandbg.tracer._recorder import Recorder
-from nandbg.tracer._sites import Site, Sites
-from nandbg.tracer._stats import Stats
+from nandbg.tracer._sites import ENGINE, Site, Sites
+from nandbg.tracer._stats import PLAIN, Stats
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
+_STRIDED, _VALUE = torch.strided, int(Kind.VALUE)
 _NO_INPUTS = (0,) * INLINE_INPUTS
 
 
 class _State:
     """Lives on the storage's Python object, which torch keeps for as long as the storage."""
 
-    __slots__ = ("allocation", "marked", "owner", "writer")
+    __slots__ = ("allocation", "is_ordinary", "marked", "owner", "writer")
 
     def __init__(self, owner: object) -> None:
         self.owner = owner
         self.writer = 0
         self.marked = False
+        self.is_ordinary = False  # it has a writer, and can be scanned at once
         self.allocation: Allocation | None = None
 
 
@@ -45,9 +48,10 @@ class PythonProbe(Probe):
     def __init__(self, sites: Sites, names: Names, fail: Callable[[Exception], None]) -> None:
         super().__init__(sites, names, fail)
         self._mode = Mode(self)
-        self._graph = Graph(self)
+        self.graph = Graph(self)
         self._recorder = Recorder(self)
         self._site_cache: Cache[tuple[object, ...], tuple[Site, object]] = Cache()
+        self._layouts: Cache[object, int] = Cache()  # of tensors on the CPU
         self._owner = object()  # tells this probe's states from those of an earlier install()
         self._lock = threading.RLock()
 
@@ -59,26 +63,69 @@ class PythonProbe(Probe):
 
     # Called by the mode
 
-    def begin(self, call: Call, frame: FrameType | None) -> tuple[Site, Operands] | None:
-        """Before the op runs. Returns what `end` needs, or None if there is nothing to record."""
-        op = call.op
-        if op.role is Role.VIEW and not op.may_copy:
-            if self._graph.has_new_nodes():
-                self._graph.made_by(self._site(op, frame), 0)
-            return None
-        site = self._site(op, frame)
+    def begin_ordinary(self, op: Op, args: Sequence[Any]) -> list[int] | None:
+        """The writers of an op's operands, if they are all known, finite and in host memory.
+
+        Most ops are like that, and this and `end_ordinary` record them in half the time.
+        """
+        writers, owner = [], self._owner
+        for position in op.tensors:
+            tensor: Any = args[position] if position < len(args) else None
+            if type(tensor) not in PLAIN:
+                if tensor is None or type(tensor) in (int, float, bool):
+                    continue
+                return None
+            state = tensor.layout is _STRIDED and tensor.untyped_storage().__dict__.get("_nandbg")
+            if not (state and state.is_ordinary and state.owner is owner) or state.marked:
+                return None
+            if position in op.writes and not tensor.untyped_storage().resizable():
+                return None
+            if position in op.reads:
+                writers.append(state.writer)
+        return writers
+
+    def end_ordinary(
+        self, op: Op, tensor: Tensor, writers: list[int], frame: FrameType | None
+    ) -> Site | None:
+        """Returns the site if the output turns out to need `end` after all."""
+        node = self.graph.running()
+        site = self._site(op, frame, node)
+        is_dense = op.elementwise or (type(tensor) in PLAIN and tensor.layout is _STRIDED)
+        stats = quick_scan(tensor) if is_dense else None
+        if stats is None:
+            return site
+        key, ring = (tensor.shape, tensor.dtype), self.ring
+        layout = self._layouts.get(key) or self._layouts.put(key, self.sites.layout(tensor))
+        with self._lock:
+            link = ring.header[RESERVED] - node.record if node and node.record and site.node else 0
+            head = (_VALUE, 0, 0, site.id, layout, link, self.step)
+            record = ring.append_records(pack_value(*head, *stats, *(*writers, 0, 0, 0, 0)[:4]))
+        state = self._state(tensor)
+        state.writer, state.is_ordinary = record, True
+        if state.allocation:
+            self.set_writer(tensor, record)
+        self.graph.made_by(site, record, is_write=bool(op.writes))
+        return None
+
+    def view(self, op: Op, frame: FrameType | None) -> None:
+        self.graph.made_by(self._site(op, frame, self.graph.running()), 0)
+
+    def begin(self, call: Call, frame: FrameType | None) -> tuple[Site, Operands]:
+        """Before the op runs. Returns what `end` needs."""
+        site = self._site(call.op, frame, self.graph.running())
         return site, self._recorder.begin(call, site)
 
     def end(self, call: Call, site: Site, earlier: Operands) -> None:
         first = self._recorder.end(call, site, earlier)
-        self._graph.made_by(site, first, is_write=bool(call.op.writes))
+        self.graph.made_by(site, first, is_write=bool(call.op.writes))
         if self.ring.header[HELD]:
             self.deferred.settle_if_full()
 
-    def _site(self, op: Op, innermost: FrameType | None) -> Site:
-        node = self._graph.running()
+    def _site(self, op: Op, innermost: FrameType | None, node: Node | None) -> Site:
         key: list[object] = [op, node and node.site.id]
         frame, module = innermost, None
+        if node and node.site.frame and frame and frame.f_code.co_name == ENGINE:
+            frame = None  # no Python code runs inside this node, so the node decides the site
         while frame is not None:
             code = frame.f_code
             key += (id(code), frame.f_lasti)
@@ -106,7 +153,8 @@ class PythonProbe(Probe):
             return self.ring.header[RESERVED]
 
     def scan(self, dense: Tensor) -> Stats:
-        return _stats.scan(dense)
+        quick = quick_scan(dense)
+        return _stats.scan(dense) if quick is None else Stats(*quick)
 
     def defer(self, dense: Tensor) -> Stats:
         with self._lock:
@@ -129,7 +177,7 @@ class PythonProbe(Probe):
         step: int | None = None,
     ) -> int:
         step = self.step if step is None else step
-        node = self._graph.running() if site.node else None
+        node = self.graph.running() if site.node else None
         inline = (*inputs, *_NO_INPUTS)[:INLINE_INPUTS]
         with self._lock:
             link = self.ring.header[RESERVED] - node.record if node and node.record else 0
@@ -144,7 +192,7 @@ class PythonProbe(Probe):
 
     def set_writer(self, dense: Tensor, record: int, whole: bool = True) -> None:
         state = self._state(dense)
-        state.writer = record
+        state.writer, state.is_ordinary = record, not self.is_deferred(dense)
         if state.allocation and whole and dense.nbytes >= dense.untyped_storage().nbytes():
             state.allocation = None
 
@@ -165,7 +213,7 @@ class PythonProbe(Probe):
 
     def begin_backward(self, roots: Sequence[Any]) -> tuple[object, list[Tensor]]:
         nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-        return self._graph.record([node for node in nodes if node is not None])
+        return self.graph.record([node for node in nodes if node is not None])
 
     def end_backward(self, token: object) -> None:
-        self._graph.forget(token)
+        self.graph.forget(token)

@@ -5,6 +5,7 @@ Off the CPU they are known only once the backlog has settled, so use them inside
 
 import math
 from collections import defaultdict
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -38,10 +39,11 @@ class Readings:
             for index, norm, peak in zip(indices, norms, peaks, strict=True):
                 nan = SOME if math.isnan(peak) else 0
                 self._measures[index] = (norm, nan, SOME if math.isinf(peak) else 0)
-        return [measure or UNMEASURED for measure in self._measures]
+        return cast(list[Measure], self._measures)
 
     def bad(self) -> list[int]:
-        return [index for index, measure in enumerate(self.known()) if is_bad(measure)]
+        known = self.known()
+        return [index for index, (_, nan, inf) in enumerate(known) if (nan or inf) and nan == nan]
 
     def writer(self, index: int) -> int:
         dense = None if index in self._writers else self._dense(index)
@@ -65,6 +67,7 @@ class Readings:
         groups: dict[object, dict[int, Tensor]] = defaultdict(dict)
         for index, measure in enumerate(self._measures):
             dense = self._dense(index) if measure is None else None
+            self._measures[index] = measure or UNMEASURED
             if dense is not None and dense.numel() and dense.element_size() > 1:
                 self._writers[index] = self._probe.writer(dense)
                 groups[dense.device, dense.dtype][index] = dense

@@ -6,7 +6,7 @@ A site's phase is read from its stack, not from a flag, so an exception cannot l
 import itertools
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -19,7 +19,7 @@ from nandbg.tracer._names import NO_MODULE, ModuleName
 
 _MAX_DEPTH = 200
 _REMEMBERED = 100_000  # sites
-_ENGINE = "_engine_run_backward"
+ENGINE = "_engine_run_backward"
 _OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py")
 _CONTAINERS = ("Tensor", "Module", "Sequential")
 _PLUMBING = ("__call__", "apply", "backward", "forward", "wrapper", "inner")
@@ -54,7 +54,8 @@ class Sites:
         self._layouts: Cache[tuple[object, ...], int] = Cache()
         self._by_id: dict[int, Site] = {}
         self.layouts: Cache[int, tuple[Sequence[int] | None, object]] = Cache()  # shape and dtype
-        self._here: Cache[tuple[object, ...], Site] = Cache()
+        self._here: Cache[tuple[object, ...], tuple[Site, object]] = Cache()
+        self.stack_key: Callable[[], object] = _stack_key  # a probe may have a faster way
         self._lock = threading.RLock()
 
     def by_id(self, id: int) -> Site:
@@ -98,13 +99,13 @@ class Sites:
 
     def here(self, op: str, phase: str | None = None, name: str | None = None) -> Site:
         """A site at the caller's stack, for what is not an aten op."""
-        places = places_from(sys._getframe(1))
-        key = (op, phase, name, *[(id(code), offset) for code, offset in places])
-        if (site := self._here.get(key)) is None:
+        key = (op, phase, name, self.stack_key())
+        if (known := self._here.get(key)) is None:
+            places = places_from(sys._getframe(1))  # kept, so that no other code takes their ids
             site = self.of_op(op, places, NO_MODULE)
             site = self._intern(replace(site, phase=phase or site.phase, name=name))
-            self._here.put(key, site)
-        return site
+            known = self._here.put(key, (site, places))
+        return known[0]
 
     def as_input(self, site: Site, op: str = "input") -> Site:
         """Where a tensor that torch did not compute is first seen."""
@@ -145,6 +146,10 @@ class Sites:
             return site
 
 
+def _stack_key() -> object:
+    return tuple((id(code), offset) for code, offset in places_from(sys._getframe(2)))
+
+
 def _phase(frames: Sequence[Frame], in_node: bool) -> str:
     """Decided by the innermost frame that marks one."""
     for frame in frames:
@@ -165,7 +170,7 @@ def _visible(frames: Sequence[Frame]) -> tuple[Frame, ...]:
 
 
 def _inside_engine(frames: Sequence[Frame]) -> list[Frame]:
-    return list(itertools.takewhile(lambda frame: frame.code.co_name != _ENGINE, frames))
+    return list(itertools.takewhile(lambda frame: frame.code.co_name != ENGINE, frames))
 
 
 def _is_apply(frame: Frame) -> bool:

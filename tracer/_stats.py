@@ -11,7 +11,7 @@ from nandbg._records import HAS_INF, HAS_NAN, UNKNOWN_COUNT
 
 _CHUNK = 2**20  # elements: bounds the temporaries, and the error of a float32 sum
 MAX_INTEGERS = 2**16  # larger integer tensors are masks, images and workspaces
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 _DEVICES = ("cpu", "cuda", "mps", "xpu")
 _WIDE = (torch.float32, torch.float64)
 _NARROW = {torch.float16, torch.bfloat16} | {
@@ -46,7 +46,7 @@ EMPTY = Stats(0, 0, math.nan, math.nan, math.nan, math.nan)
 
 def dense_part(tensor: Tensor) -> Tensor | None:
     """The strided tensor that holds the values, or None if there is no memory to read."""
-    if type(tensor) not in _PLAIN and has_own_dispatch(type(tensor)):
+    if type(tensor) not in PLAIN and has_own_dispatch(type(tensor)):
         flatten = getattr(tensor, "__tensor_flatten__", None)
         inner = getattr(tensor, flatten()[0][0]) if flatten else None
         return dense_part(inner) if isinstance(inner, Tensor) else None

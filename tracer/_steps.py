@@ -84,10 +84,8 @@ class Steps:
             self._damage.loss(label, site, loss)
 
     def after_backward(self, leaves: list[Tensor]) -> None:
-        readings, site = (
-            Readings(self._probe, leaves, True),
-            self._probe.sites.here("backward", "backward"),
-        )
+        readings = Readings(self._probe, leaves, gradients=True)
+        site = self._probe.sites.here("backward", "backward")
         if self._is_renumbered and not self._has_optimizer:
             self._step.leaves.update({id(leaf): leaf for leaf in leaves})
 

@@ -7,6 +7,7 @@ looked at, so a healthy run pays for one vectorised filter every few steps.
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -27,9 +28,27 @@ _LEVELS, _POINTS = 9, 6
 _MAX_RECORDS = 2**16
 _LARGE, _SMALL = 256.0, 1e-4
 _HORIZON = 3.0  # it must be on course to arrive within this many times the span it was seen for
-# The position of the operand that must stay away from 0.
-_DIVISORS = {"div": 1, "div_": 1, "reciprocal": 0, "reciprocal_": 0}
-_UNDER_A_SLOPE = dict.fromkeys(("log", "log_", "log2", "log10", "rsqrt"), 0)
+# While nothing is far from 1, windows are filtered several at a time.
+_QUIET_WINDOWS, _QUIET_RECORDS = 4, 8192
+
+
+class _Role(IntEnum):
+    IGNORED = 0
+    FORWARD = 1  # only its output is watched
+    DIVIDES = 2  # by its second operand
+    INVERTS = 3  # its only operand
+    STEEP = 4  # near 0
+
+
+_ROLES = {"div": _Role.DIVIDES, "reciprocal": _Role.INVERTS}
+_ROLES |= dict.fromkeys(("log", "log2", "log10", "rsqrt"), _Role.STEEP)
+
+
+class _Window(NamedTuple):
+    first: int  # record
+    end: int
+    number: int
+    step: int
 
 
 class _Quantity(NamedTuple):
@@ -54,66 +73,85 @@ class Trends:
         self._probe, self._findings = probe, findings
         self._steps = 0
         self._next_record = _ring.FIRST_ID
-        self._levels: Cache[_Quantity, list[_Level]] = Cache()
+        self._windows: list[_Window] = []  # those that have not been looked at
+        self._is_quiet = True
         self._is_done = False
+        self._roles = np.zeros(1, np.int8)  # by site
+        self._levels: Cache[_Quantity, list[_Level]] = Cache()
 
     def after_step(self, step_site: Site) -> None:
         self._steps += 1
         if self._steps % _WINDOW or self._is_done or self._findings.is_harmed:
             return
         end = self._probe.ring.header[_ring.HEAD]
-        first, data = self._probe.ring.records(max(self._next_record, end - _MAX_RECORDS), end)
-        self._next_record = end
-        records = np.frombuffer(data, _records.VALUE)
-        found = {**self._large(records), **self._small(records, first), **_gradient_norm(records)}
+        self._windows.append(
+            _Window(self._next_record, end, self._steps // _WINDOW, self._probe.step)
+        )
+        self._next_record, start = end, self._windows[0].first
+        if self._is_quiet and len(self._windows) < _QUIET_WINDOWS and end - start < _QUIET_RECORDS:
+            return
+        windows, self._windows = self._windows, []
+        self._is_quiet = len(windows) > 1 and not self._notable(start, end)
+        for window in () if self._is_quiet else windows:
+            self._look_at(window, step_site)
+
+    def _look_at(self, window: _Window, step_site: Site) -> None:
+        notable = self._notable(window.first, window.end)
+        self._is_quiet = not notable
         alarms = [
             ((round(size / limit.decades, 2), -quantity.site), quantity, limit, trend)
-            for quantity, (size, limit) in found.items()
-            if (trend := self._add(quantity, size, limit))
+            for quantity, (size, limit) in notable.items()
+            if (trend := self._add(quantity, size, limit, window))
         ]
         if alarms:  # the closest to its limit, and of equals the one that the program runs first
             self._warn(*max(alarms)[1:], step_site)
 
-    def _large(self, records: NDArray[np.void]) -> dict[_Quantity, tuple[float, _Limit]]:
-        sizes = np.fmax(records["max"], -records["min"])
-        chosen = np.flatnonzero((sizes > _LARGE) & (records["kind"] == Kind.VALUE))
-        found = {}
-        for index in _largest_by_site(records["site"][chosen], sizes[chosen], chosen):
-            site = self._probe.sites.by_id(int(records["site"][index]))
-            _, dtype = self._probe.sites.layouts.get(int(records["layout"][index]), ((), None))
-            if _is_model_code(site) and (limit := _limit(dtype, is_squared=True)):
-                found[_Quantity(site.id, False)] = (math.log10(sizes[index]), limit)
-        return found
-
-    def _small(
-        self, records: NDArray[np.void], first: int
-    ) -> dict[_Quantity, tuple[float, _Limit]]:
+    def _notable(self, first: int, end: int) -> dict[_Quantity, tuple[float, _Limit]]:
         """A divisor that is exactly 0, or of either sign, shows no trend."""
-        is_value, lowest = records["kind"] == Kind.VALUE, records["min"]
-        is_small = is_value & (lowest > 0) & (lowest < _SMALL)
-        found = {}
-        for position in (0, 1) if is_small.any() else ():
-            operands = records["inputs"][:, position].astype(np.int64) - first
-            readers = np.flatnonzero(is_value & (operands >= 0))
-            readers = readers[is_small[operands[readers]]]
-            sites, sizes = records["site"][readers], -lowest[operands[readers]]
-            for index in _largest_by_site(sites, sizes, readers):
-                site = self._probe.sites.by_id(int(records["site"][index]))
-                if not _is_model_code(site):
-                    continue
-                divides = _DIVISORS.get(site.op or "") == position
-                _, dtype = self._probe.sites.layouts.get(int(records["layout"][index]), ((), None))
-                if (divides or _UNDER_A_SLOPE.get(site.op or "") == position) and (
-                    limit := _limit(dtype, is_squared=divides)
-                ):
-                    found[_Quantity(site.id, True)] = (-math.log10(lowest[operands[index]]), limit)
+        first, data = self._probe.ring.records(max(first, end - _MAX_RECORDS), end)
+        records = np.frombuffer(data, _records.VALUE)
+        values = np.flatnonzero(records["kind"] == Kind.VALUE)
+        roles = self._roles_of(records["site"][values])
+        forward, readers = values[roles > _Role.IGNORED], values[roles > _Role.FORWARD]
+        sizes = np.fmax(records["max"][forward], -records["min"][forward])
+        positions = (roles[roles > _Role.FORWARD] == _Role.DIVIDES).astype(np.intp)
+        operands = records["inputs"][readers, positions].astype(np.int64) - first
+        lows = np.where(operands >= 0, records["min"][operands.clip(0)], 0)
+        is_large, is_small = sizes > _LARGE, (lows > 0) & (lows < _SMALL)
+        return {
+            **self._extremes(records[forward[is_large]], sizes[is_large], is_small=False),
+            **self._extremes(records[readers[is_small]], lows[is_small], is_small=True),
+            **_gradient_norm(records),
+        }
+
+    def _extremes(
+        self, records: NDArray[np.void], values: NDArray[np.float64], is_small: bool
+    ) -> dict[_Quantity, tuple[float, _Limit]]:
+        if not len(records):
+            return {}
+        sizes, found = np.abs(np.log10(values)), {}
+        order = np.argsort(-sizes)
+        for index in order[np.unique(records["site"][order], return_index=True)[1]]:
+            site, layout = int(records["site"][index]), int(records["layout"][index])
+            _, dtype = self._probe.sites.layouts.get(layout, ((), None))
+            if limit := _limit(dtype, is_squared=not is_small or self._roles[site] != _Role.STEEP):
+                found[_Quantity(site, is_small)] = (float(sizes[index]), limit)
         return found
 
-    def _add(self, quantity: _Quantity, size: float, limit: _Limit) -> list[tuple[int, float]]:
+    def _roles_of(self, sites: NDArray[np.uint32]) -> NDArray[np.int8]:
+        new = range(len(self._roles), int(sites.max(initial=0)) + 1)
+        if new:
+            roles = [_role_of(self._probe.sites.by_id(site)) for site in new]
+            self._roles = np.append(self._roles, np.array(roles, np.int8))
+        return self._roles[sites]
+
+    def _add(
+        self, quantity: _Quantity, size: float, limit: _Limit, seen: _Window
+    ) -> list[tuple[int, float]]:
         """Take a window's extreme. Returns the points of a trend, if they are alarming."""
         levels = self._levels.get(quantity)
         levels = levels or self._levels.put(quantity, [_Level() for _ in range(_LEVELS)])
-        window, point = self._steps // _WINDOW, (self._probe.step, size)
+        window, point = seen.number, (seen.step, size)
         for level in levels:
             if level.window != window:
                 level.points.append(point)
@@ -143,16 +181,6 @@ class Trends:
         self._findings.warn("approaching-limit", (), site, message)
 
 
-def _largest_by_site(
-    sites: NDArray[np.uint32], sizes: NDArray[np.float64], indices: NDArray[np.intp]
-) -> list[int]:
-    if not len(indices):
-        return []
-    order = np.argsort(-sizes)
-    largest: list[int] = indices[order[np.unique(sites[order], return_index=True)[1]]].tolist()
-    return largest
-
-
 def _gradient_norm(records: NDArray[np.void]) -> dict[_Quantity, tuple[float, _Limit]]:
     norms = records.view(_records.PARAMETER)["grad"][records["kind"] == Kind.PARAMETER, 0]
     norms = norms[(norms > _LARGE) & (norms < math.inf)]
@@ -160,10 +188,12 @@ def _gradient_norm(records: NDArray[np.void]) -> dict[_Quantity, tuple[float, _L
     return {_Quantity(0, False): (math.log10(norms.max()), limit)} if len(norms) and limit else {}
 
 
-def _is_model_code(site: Site) -> bool:
-    """GradScaler pushes its products toward the limit on purpose."""
+def _role_of(site: Site) -> _Role:
+    # GradScaler pushes its products toward the limit on purpose.
     is_scaling = bool(site.stack) and site.stack[0].in_torch.startswith("amp/")
-    return site.phase == "forward" and not is_scaling
+    if site.phase != "forward" or is_scaling:
+        return _Role.IGNORED
+    return _ROLES.get(str(site.op).rstrip("_"), _Role.FORWARD)
 
 
 def _limit(dtype: object, is_squared: bool) -> _Limit | None:
@@ -196,4 +226,5 @@ def _described(quantity: _Quantity, site: Site) -> str:
     place = f"at {site.where}" + (f" (in {site.via})" if site.via else "")
     if not quantity.is_small:
         return f"the largest output of {site.op} {place}"
-    return f"the smallest {'divisor' if site.op in _DIVISORS else f'input of {site.op}'} {place}"
+    operand = f"input of {site.op}" if _role_of(site) == _Role.STEEP else "divisor"
+    return f"the smallest {operand} {place}"

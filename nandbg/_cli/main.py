@@ -8,18 +8,20 @@ import sys
 from collections.abc import Sequence
 
 from nandbg import __version__
-from nandbg._cli import daemon, query, repl, repro, run, runs, why
+from nandbg._cli import daemon, doctor, query, repl, repro, run, runs, why
 from nandbg._errors import NandbgError, reason_of
 from nandbg._output import printable
 
-_COMMANDS = (run, why, query, repl, runs, repro, daemon)
+_COMMANDS = (run, why, query, repl, runs, repro, daemon, doctor)
 _EPILOG = """\
 environment:
-  NANDBG_DIR      the store, where runs are kept (default: ./.nandbg)
-  NANDBG_PROBE    auto, native or python (default: auto)
-  NANDBG_ON_HARM  report or raise (default: report)
-  NANDBG_ADDRESS  reserved for a daemon on another machine; leave it unset
-  NO_COLOR        turns colour off
+  NANDBG_DIR         the store, where runs are kept (default: ./.nandbg)
+  NANDBG_PROBE       auto, native or python (default: auto)
+  NANDBG_ON_HARM     report or raise (default: report)
+  NANDBG_STATISTICS  deferred treats CPU tensors as it would a GPU's (default: auto)
+  NANDBG_ADDRESS     reserved for a daemon on another machine; leave it unset
+  CXX, CXXFLAGS      build the native probe, which is kept under XDG_CACHE_HOME
+  NO_COLOR           turns colour off
 
 exit status: 0 answered, whatever the verdict; 1 error; 2 usage. `run` exits as its program does.
 """

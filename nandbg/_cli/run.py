@@ -16,7 +16,7 @@ from types import FrameType
 from nandbg import _ring
 from nandbg._client import Client
 from nandbg._errors import NandbgError
-from nandbg._launch import HARM_ACTIONS, PROBES, Launch, choice, notice, refuse_address
+from nandbg._launch import HARM_ACTIONS, PROBES, STATISTICS, Launch, choice, notice, refuse_address
 from nandbg._store import Store, start_stamp
 
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -36,6 +36,7 @@ def main(options: Namespace) -> int:
     program = _program(options)
     try:
         refuse_address(None)
+        choice("NANDBG_STATISTICS", None, STATISTICS)
         probe = choice("NANDBG_PROBE", options.probe, PROBES) or "auto"
         on_harm = choice("NANDBG_ON_HARM", options.on_harm, HARM_ACTIONS) or "report"
     except ValueError as error:

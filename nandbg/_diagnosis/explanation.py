@@ -50,7 +50,9 @@ def _operands(facts: Facts) -> str:
             for text, index in shown.items()
         )
     ranges = [_range_of(tensor) for tensor in facts.tensors[:4] if not tensor.get("overwritten")]
-    return f"It read {'; '.join(ranges)}." if ranges and "row" not in facts.details else ""
+    # Of a view on a device, only the range of its whole storage is known.
+    is_telling = ranges and "row" not in facts.details and not facts.details.get("partial")
+    return f"It read {'; '.join(ranges)}." if is_telling else ""
 
 
 def _range_of(tensor: Row) -> str:

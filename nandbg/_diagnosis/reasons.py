@@ -27,7 +27,7 @@ _ROOTS = ("sqrt", "rsqrt", "std")
 _LENGTHS = ("hypot", "atan2", "linalg_vector_norm", "norm", "cdist_forward", "euclidean_dist")
 _AT_THE_EDGE = ("acos", "asin", "acosh", "atanh")
 _DECOMPOSITIONS = ("linalg_eigh", "linalg_eig", "linalg_svd")
-_WITHOUT_POLES = ("mul", "add", "sub", "pow", "sum", "mean", "prod", "var", "linalg_vector_norm")
+_WITHOUT_POLES = ("mul", "add", "sub", "sum", "mean", "prod", "var", "linalg_vector_norm")
 _BOUNDED = ("acos", "asin", "atanh", "erfinv")
 
 
@@ -37,6 +37,8 @@ def _is_slope_at_zero(f: Facts, ops: tuple[str, ...]) -> bool:
 
 def _is_row_masked(f: Facts) -> bool:
     row = f.details.get("row", {})
+    if not row and "softmax" in f.op and f.is_nan and f.others:  # no operands came off the device
+        return all(cause.birth["provenance"] == "deliberate" for cause in f.others)
     return bool(row) and row["masked"] == row["length"]
 
 
@@ -53,15 +55,12 @@ def _are_all_ignored(f: Facts) -> bool:
 
 
 def _is_outside_domain(f: Facts) -> bool:
-    if f.op in ("sqrt", "rsqrt", *_LOGS, "pow"):
-        return f.x < 0 and f.is_nan
-    if f.op in _BOUNDED:
-        return abs(f.x) > 1
-    return (f.op == "log1p" and f.x < -1) or (f.op == "acosh" and f.x < 1)
+    has_domain = f.op in ("sqrt", "rsqrt", "log1p", "acosh", *_LOGS, *_BOUNDED)
+    return f.is_nan and (has_domain or (f.op == "pow" and f.x < 0))
 
 
 def _is_at_pole(f: Facts) -> bool:
-    return (f.op in ("atanh", "erfinv") and abs(f.x) == 1) or (f.op == "logit" and f.x in (0, 1))
+    return f.op in ("atanh", "erfinv", "logit") and _overflows(f)
 
 
 def _overflows(f: Facts) -> bool:
@@ -213,13 +212,13 @@ _DIVISIONS = (
     ),
     Reason(
         "python-zero-divisor",
-        lambda f: f.op == "div" and f.divisor == 0 and len(f.tensors) == 1,
+        lambda f: f.op == "div" and f.argument("other").get("value") == 0,
         "A tensor was divided by a Python number that was 0",
         "Keep that number away from 0, as in max(d, 1e-8), or treat that case separately.",
     ),
     Reason(
         "zero-over-zero",
-        lambda f: f.divisor == 0 and f.is_nan,
+        lambda f: f.is_nan and (f.divisor == 0 or (f.op == "div" and f.were_finite)),
         "A division computed 0/0",
         "Keep the divisor away from 0, as in x / (d + 1e-8) or x / d.clamp(min=1e-8).",
     ),
@@ -252,27 +251,27 @@ _DIVISIONS = (
 _OTHER_ARITHMETIC = (
     Reason(
         "zero-times-inf",
-        lambda f: f.op == "mul" and f.is_nan and 0 in (f.x, f.y) and math.isinf(f.x + f.y),
+        lambda f: f.op == "mul" and f.is_nan and (f.read_inf or math.isinf(f.y)),
         "Zero was multiplied by {f.infinity}, and 0*inf is NaN",
         "Select instead of multiplying: replace the infinite elements first, as in "
         "x.masked_fill(mask, 0).",
     ),
     Reason(
         "inf-minus-inf",
-        lambda f: f.op in ("add", "sub", "rsub") and math.isinf(f.x) and math.isinf(f.y),
+        lambda f: f.op in ("add", "sub", "rsub") and f.is_nan and f.read_inf,
         "inf - inf was computed, with {f.infinity}",
         "Mask with a large finite value, or leave out the rows that are wholly masked.",
     ),
     Reason(
         "log-of-zero",
-        lambda f: f.op in _LOGS and f.x == 0,
+        lambda f: f.op in _LOGS and _overflows(f),
         "{f.op} was taken of 0, which gives -inf",
         "Unless that is meant as a mask, keep its input above 0, as in x.clamp(min=1e-8).log(), or "
         "use log_softmax or logsigmoid.",
     ),
     Reason(
         "log1p-of-minus-one",
-        lambda f: f.op == "log1p" and f.x == -1,
+        lambda f: f.op == "log1p" and _overflows(f),
         "log1p was taken of -1, which gives -inf; in {f.dtype} a probability near 1 rounds to 1",
         "Work from the logits, with logsigmoid(-x) or binary_cross_entropy_with_logits.",
     ),
@@ -285,14 +284,14 @@ _OTHER_ARITHMETIC = (
     Reason(
         "pole",
         _is_at_pole,
-        "{f.op} was taken at {f.x:g}, the edge of its domain, where it is infinite",
+        "{f.op} was taken at the edge of its domain, where it is infinite",
         "Clamp its input a little inside, as in x.clamp(-1 + 1e-6, 1 - 1e-6), or keep the value "
         "from before it was squashed.",
     ),
     Reason(
         "outside-domain",
         _is_outside_domain,
-        "{f.op} was given {f.x:.4g}, which is outside its domain",
+        "{f.op} was given a value outside its domain",
         "Clamp its input into the domain, or produce it with a function that stays there, such as "
         "softplus.",
     ),
@@ -312,7 +311,7 @@ _OTHER_ARITHMETIC = (
     Reason(
         "squared-gradient-overflow",
         lambda f: f.phase == "optimizer" and f.op == "addcmul" and _overflows(f),
-        "The optimizer squared a gradient of {f.y:.3g}, which overflowed {f.limit}",
+        "The optimizer squared a huge gradient, which overflowed {f.limit}",
         "Clip the gradients before the step, and look for what makes them so large.",
     ),
     Reason(
@@ -341,7 +340,7 @@ _OTHER_ARITHMETIC = (
     ),
     Reason(
         "arithmetic-overflow",
-        lambda f: f.op in _WITHOUT_POLES and _overflows(f),
+        lambda f: (f.op in _WITHOUT_POLES or (f.op == "pow" and f.y > 0)) and _overflows(f),
         "The result of {f.op} overflowed {f.limit}",
         "Bound or rescale its operands, or compute this line in a wider dtype.",
     ),

@@ -23,8 +23,8 @@ Records = NDArray[np.void]
 _REMEMBERED = 2**14  # non-finite writes
 _SETTLED_PER_SITE = 8  # a site's first few are never forgotten: a mask or a data set is made once
 _OFTEN_GIVE_BIRTH = names("div reciprocal log log1p log2 sqrt rsqrt exp pow std var acos atanh")
-# The operand whose smallest value shows what went wrong, if that is 0 or less.
-_TELLING_MINIMUM = {"div": 1, "addcdiv": 2} | dict.fromkeys(names("reciprocal log sqrt rsqrt"), 0)
+# The operand whose smallest value shows what went wrong, if that is 0.
+_TELLING_MINIMUM = {"div": 1, "addcdiv": 2} | dict.fromkeys(names("reciprocal log rsqrt"), 0)
 _FIRST_STATISTIC = 3  # among a batch norm's outputs
 
 
@@ -93,7 +93,10 @@ class Ancestry:
             record["flags"] |= BORN_NAN if is_nan else BORN_INF
         births, kind = self._probe.lineage.births, "nan" if is_nan else "inf"
         provenance, earlier = births.provenance_of_write(site, scalars, is_nan)
-        facts = self._facts(record, site, inputs) | {"deferred": True, "unsure": is_unsure}
+        facts = self._facts(record, site, inputs, is_partial) | {
+            "deferred": True,
+            "unsure": is_unsure,
+        }
         snapshot = Snapshot(facts, not_kept="they were on a device, and were not copied back")
         birth = Birth(hop.record, hop.step, site, kind, provenance, hop.record, inputs, snapshot)
         return union([inherited, births.labelled(birth, earlier)])
@@ -114,7 +117,9 @@ class Ancestry:
             is_test = sites.layouts.get(int(record["layout"]), ((), None))[1] is torch.bool
             lineage.fates.absorbed(label, site, is_test)
 
-    def _facts(self, record: np.void, site: Site, inputs: list[int]) -> dict[str, Any]:
+    def _facts(
+        self, record: np.void, site: Site, inputs: list[int], is_partial: bool
+    ) -> dict[str, Any]:
         """The operands' ranges, where their records are still in the ring."""
         facts, arguments = self._layout(record), []
         for position, id in enumerate(inputs[:INLINE_INPUTS]):
@@ -126,10 +131,10 @@ class Ancestry:
             counts = {"nan": int(bool(taint and taint.has_nan)), "inf": int(bool(taint))}
             argument = {"name": f"operand {position}", "min": low, "max": float(operand["max"])}
             op = str(site.op).rstrip("_")
-            if _TELLING_MINIMUM.get(op) == position and (low == 0 or (low < 0 and "div" not in op)):
+            if _TELLING_MINIMUM.get(op) == position and low == 0 and not is_partial:
                 argument["at"] = [low]
             arguments.append({**argument, **self._layout(operand), **counts})
-        return {**facts, "arguments": arguments}
+        return {**facts, "arguments": arguments, "partial": is_partial}
 
     def _layout(self, record: np.void) -> dict[str, Any]:
         shape, dtype = self._probe.sites.layouts.get(int(record["layout"]), ((), "its dtype"))

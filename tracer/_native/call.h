@@ -72,10 +72,13 @@ inline bool is_ordinary(const at::Tensor& tensor) {
 }
 
 struct Argument {
-  at::Tensor tensor;
+  // Borrowed from the call's arguments or results, to save counting references.
+  const at::Tensor* borrowed;
   int position;  // in the schema
   int item;      // in a foreach op's lists, or -1
   int index = 0;  // among its item's outputs
+
+  const at::Tensor& tensor() const { return *borrowed; }
 };
 
 enum class Handling { here, python, inner_ops };
@@ -83,6 +86,7 @@ enum class Handling { here, python, inner_ops };
 struct Call {
   const Op* op = nullptr;
   Site site;
+  bool has_number = false;  // wrapped in a tensor
   std::vector<c10::IValue> args;
   std::vector<Argument> read, written;
   at::Tensor overwritten;  // a copy of a small operand, in case it has to explain a birth
@@ -91,7 +95,9 @@ struct Call {
     op = &started;
     c10::DispatchKeySet keys = local.included_;
     bool is_meta = false, are_ordinary = true;
+    has_number = false;
     for (const c10::IValue& input : inputs) {
+      has_number |= input.isTensor() && input.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
       for_tensors(input, [&](const at::Tensor& tensor, int) {
         keys = keys | tensor.key_set();
         is_meta |= tensor.is_meta();
@@ -180,7 +186,7 @@ struct Call {
 
   void collect(const c10::IValue& value, int position, std::vector<Argument>& into) const {
     for_tensors(value, [&](const at::Tensor& tensor, int item) {
-      into.push_back({tensor, position, op->per_item ? item : -1});
+      into.push_back({&tensor, position, op->per_item ? item : -1});
     });
   }
 };

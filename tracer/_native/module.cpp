@@ -1,4 +1,5 @@
 // The functions that tracer/_native/probe.py calls. It passes only dense tensors with a storage.
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <pthread.h>
 
 #include "observer.h"
@@ -128,6 +129,21 @@ void end_backward(uint64_t token) {
   passes.erase(std::remove_if(passes.begin(), passes.end(), is_it), passes.end());
 }
 
+// As Probe.guarded in tracer/_probe.py, at a fraction of its cost.
+py::object unobserved(const py::object& function, const py::tuple& args) {
+  using Key = c10::DispatchKey;
+  using Overrides = at::impl::PythonTorchFunctionTLS;
+  const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKeySet(
+      {Key::Python, Key::PythonTLSSnapshot, Key::PreDispatch, Key::ADInplaceOrView,
+       Key::AutogradFunctionality, Key::AutogradOther, Key::AutocastCPU, Key::AutocastCUDA}));
+  const auto before = Overrides::get_disabled_state();
+  Overrides::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
+  PyObject* const result = PyObject_Call(function.ptr(), args.ptr(), nullptr);
+  Overrides::set_disabled_state(before);
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 // Binds a function that needs the mutex and nothing of Python.
 template <class Result, class... Args>
 auto locked(Result (*function)(Args...)) {
@@ -152,6 +168,8 @@ PYBIND11_MODULE(nandbg_native, m) {
   m.def("set_step", set_step).def("write", write).def("append", append);
   m.def("measure", measure_all).def("parameters_of", parameters_of);
   m.def("begin_backward", begin_backward).def("end_backward", end_backward);
+  m.def("unobserved", unobserved);
+  m.def("stack_hash", [] { return current_stack(nullptr).hash; });
   m.def("limit_vector_width", limit_vector_width);
   m.def("scan", [](Tensor tensor) {
     const bool is_known = is_ordinary(tensor) && tensor.is_cpu();

@@ -14,13 +14,15 @@
 namespace nandbg {
 
 constexpr int64_t kMaxInputScan = 1 << 22, kSmallOperand = 16384;
+constexpr int kWorthMuting = 2;  // inner ops
 
 // The op that this thread is in. The ops that it calls in turn are not recorded.
 struct Thread {
   const at::RecordFunction* running = nullptr;
   const State* owner = nullptr;
   uint64_t next_sequence = 0;
-  int exceptions = 0;
+  int exceptions = 0, inner_ops = 0;
+  bool is_muted = false;
   Call call;
   Node node;
   bool needs_python = false;
@@ -92,12 +94,12 @@ inline void begin_compute(Thread& thread) {
   if (!thread.needs_python) {
     const Lock lock(state->mutex);
     for (const Argument& read : call.read) {
-      const StorageState& storage = state->storages.of(read.tensor);
-      if (!storage.writer) unseen.push_back(&read.tensor);
+      const StorageState& storage = state->storages.of(read.tensor());
+      if (!storage.writer) unseen.push_back(&read.tensor());
       thread.needs_python |= storage.marked;
     }
     for (const Argument& mutated : call.written) {
-      const bool is_marked = state->storages.of(mutated.tensor).marked;
+      const bool is_marked = state->storages.of(mutated.tensor()).marked;
       thread.needs_python |= is_marked;
       needs_copy |= is_marked;
     }
@@ -108,7 +110,7 @@ inline void begin_compute(Thread& thread) {
     if (!take_in(*tensor, call.site, nullptr)) needs_copy = thread.needs_python = true;
   }
   for (const Argument& mutated : call.written) {
-    const at::Tensor& tensor = mutated.tensor;
+    const at::Tensor& tensor = mutated.tensor();
     if (needs_copy || call.op->source >= 0 || is_deferred(tensor) || !call.is_read(mutated)) continue;
     // NumPy can write unseen to a storage that it shares.
     if (!tensor.storage().resizable() && scan(tensor).is_non_finite()) {
@@ -129,20 +131,20 @@ inline std::optional<uint64_t> record_compute(Thread& thread) {
   Call& call = thread.call;
   const bool is_indexed = call.op->source >= 0;
   c10::SmallVector<Record, 4> records;
-  const auto is_odd = [](const Argument& output) { return !is_ordinary(output.tensor); };
+  const auto is_odd = [](const Argument& output) { return !is_ordinary(output.tensor()); };
   if (std::any_of(call.written.begin(), call.written.end(), is_odd)) return std::nullopt;
   for (const Argument& output : call.written) {
-    const at::Tensor& scanned = is_indexed ? call.args[call.op->source].toTensor() : output.tensor;
-    const bool defers = is_deferred(scanned) || is_deferred(output.tensor);
+    const at::Tensor& scanned = is_indexed ? call.args[call.op->source].toTensor() : output.tensor();
+    const bool defers = is_deferred(scanned) || is_deferred(output.tensor());
     if (defers && call.has_non_finite_number()) return std::nullopt;
     const Stats stats = defers ? defer(scanned) : scan(scanned);
     if (stats.is_non_finite()) return std::nullopt;
-    records.push_back(value_record(call.site.id, output.tensor, stats));
+    records.push_back(value_record(call.site.id, output.tensor(), stats));
   }
 
   const Lock lock(state->mutex);
   c10::SmallVector<uint64_t, 8> writers, inputs;
-  for (const Argument& read : call.read) writers.push_back(state->storages.of(read.tensor).writer);
+  for (const Argument& read : call.read) writers.push_back(state->storages.of(read.tensor()).writer);
   uint64_t first = 0;
   for (size_t i = 0; i < records.size(); ++i) {
     const Argument& output = call.written[i];
@@ -150,21 +152,21 @@ inline std::optional<uint64_t> record_compute(Thread& thread) {
     record.output = output.item < 0 ? i : output.item + output.index;
     if (call.site.in_node && thread.node.record) record.link = state->ring.position() - thread.node.record;
     if (record.stats.is_pending()) {  // see tracer/_deferred/slots.py
-      const auto is_part = [](const Argument& read) { return !covers_storage(read.tensor); };
-      const bool leaves_some = is_indexed || !covers_storage(output.tensor);
-      record.stats.mean = leaves_some ? state->storages.of(output.tensor).writer : 0;
+      const auto is_part = [](const Argument& read) { return !covers_storage(read.tensor()); };
+      const bool leaves_some = is_indexed || !covers_storage(output.tensor());
+      record.stats.mean = leaves_some ? state->storages.of(output.tensor()).writer : 0;
       record.stats.norm = output.item < 0 && std::any_of(call.read.begin(), call.read.end(), is_part);
     }
     if (output.item >= 0) call.select_item(output.item, writers, inputs);
     const uint64_t id = state->ring.append(record, output.item < 0 ? writers : inputs);
-    set_writer(output.tensor, id, !is_indexed, record.stats);
+    set_writer(output.tensor(), id, !is_indexed, record.stats);
     first = first ? first : id;
   }
   return first;
 }
 
 inline std::optional<uint64_t> record_allocation(const Call& call) {
-  const at::Tensor& tensor = call.written[0].tensor;
+  const at::Tensor& tensor = call.written[0].tensor();
   // Deterministic algorithms fill new memory with NaN.
   if (!is_ordinary(tensor) || at::globalContext().deterministicAlgorithms()) return std::nullopt;
   const Record record = value_record(input_site(call.site, call.op), tensor, Stats{});
@@ -228,6 +230,20 @@ inline void distrust() {
   state->trusted_since = state->ring.position();
 }
 
+// Torch boxes the arguments of every inner op for a callback that then ignores them. Where there
+// are several, switching callbacks off for the while costs less. A profiler wants to see them.
+inline void mute_inner_ops(Thread& thread) {
+  thread.inner_ops = 0;
+  thread.is_muted = thread.call.op->inner_ops[thread.call.has_number] >= kWorthMuting &&
+      at::get_record_function_tls_().sorted_tls_callbacks_.empty();
+  if (thread.is_muted) at::enableRecordFunction(false);
+}
+
+inline void unmute(Thread& thread, int inner_ops) {
+  if (thread.is_muted) return at::enableRecordFunction(true);
+  thread.call.op->inner_ops[thread.call.has_number].store(inner_ops, std::memory_order_relaxed);
+}
+
 inline void begin_op(Thread& thread, const at::RecordFunction& function) {
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   // The tracer's own ops run like this, and so do those that torch hides from dispatch modes.
@@ -244,6 +260,7 @@ inline void begin_op(Thread& thread, const at::RecordFunction& function) {
   thread.running = &function;
   thread.exceptions = std::uncaught_exceptions();
   thread.needs_python = handling == Handling::python;
+  mute_inner_ops(thread);
   if (op->role == Role::view) return;
   thread.node = running_node();
   call.site = site_here(*op, thread.node);
@@ -266,7 +283,9 @@ void guarded(Action action) {
 
 inline std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& function) {
   Thread& thread = this_thread;
-  if (!thread.running && state->recording.load(std::memory_order_relaxed)) {
+  if (thread.running) {
+    ++thread.inner_ops;
+  } else if (state->recording.load(std::memory_order_relaxed)) {
     guarded([&] { begin_op(thread, function); });
   }
   return nullptr;
@@ -275,7 +294,9 @@ inline std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& f
 inline void on_end(const at::RecordFunction& function, at::ObserverContext*) {
   Thread& thread = this_thread;
   if (thread.running != &function) return;
+  const int inner_ops = thread.inner_ops;
   if (state->recording && thread.owner == state) guarded([&] { end_op(thread, function); });
+  unmute(thread, inner_ops);
   if (thread.earlier) with_python([&] { Py_CLEAR(thread.earlier); });
   thread.call.clear();
   thread.running = nullptr;

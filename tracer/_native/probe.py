@@ -17,7 +17,7 @@ from nandbg.tracer._lineage.operands import Operands
 from nandbg.tracer._names import NO_MODULE, ModuleName, Names
 from nandbg.tracer._ops import COLLECTIVES, Call, Op, describe
 from nandbg.tracer._patches import hidden_from_compiler
-from nandbg.tracer._probe import Allocation, Measure, Probe, measure_of
+from nandbg.tracer._probe import Allocation, Measure, Probe, T, measure_of
 from nandbg.tracer._recorder import Recorder
 from nandbg.tracer._sites import Site, Sites
 from nandbg.tracer._stats import Stats
@@ -35,6 +35,7 @@ class NativeProbe(Probe):
     ) -> None:
         super().__init__(sites, names, fail)
         self._native = native
+        sites.stack_key = native.stack_hash
         self._recorder = Recorder(self)
         self._ops: dict[int, Op] = {}
         self._op_numbers = itertools.count()
@@ -169,6 +170,14 @@ class NativeProbe(Probe):
 
     # The Probe interface
 
+    def guarded(self, function: Callable[..., T], *args: Any) -> T | None:
+        try:
+            result: T = self._native.unobserved(function, args)
+        except Exception as error:
+            self.fail(error)
+            return None
+        return result
+
     def position(self) -> int:
         return int(self._native.position())
 
@@ -234,7 +243,7 @@ class NativeProbe(Probe):
         return token, leaves
 
     def end_backward(self, token: object) -> None:
-        self._native.end_backward(token or 0)
+        self._native.end_backward(token)
 
 
 def _has(overload: Any, key: str) -> bool:

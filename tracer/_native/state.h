@@ -12,6 +12,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "records.h"
@@ -20,7 +21,19 @@
 namespace nandbg {
 
 namespace py = pybind11;
-using Lock = std::lock_guard<std::mutex>;
+
+// It is taken several times for each op and held for nanoseconds, so it is kept out of libc.
+class Mutex {
+ public:
+  void lock() {
+    while (taken_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+  }
+  void unlock() { taken_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> taken_{false};
+};
+using Lock = std::lock_guard<Mutex>;
 
 // tracer/_ops.py's Role, and two that only this probe needs.
 enum class Role { ignore, view, allocate, adopt, compute, composite, collective };
@@ -36,6 +49,8 @@ struct Op {
   int source, writes_if;  // or -1
   bool per_item, risky_in_place, is_lift;
   c10::DispatchKeySet autocast;  // the keys under which it casts and calls itself again
+  // How many ops it last called in turn, without and with a Python number among its operands.
+  mutable std::atomic<int> inner_ops[2] = {};
 };
 
 struct Site {
@@ -65,7 +80,7 @@ struct State {
   std::atomic<int64_t> step{0};
   bool defers_cpu = false;
 
-  std::mutex mutex;
+  Mutex mutex;
   Ring ring;
   Storages storages;
   uint64_t trusted_since = 0;  // older statistics may have missed a write from outside torch

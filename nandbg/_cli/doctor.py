@@ -1,0 +1,90 @@
+"""Check the installation, and build the native probe ahead of time.
+
+The exit status is 1 if tracing would not work. A fallback to the Python probe is not an error,
+unless NANDBG_PROBE is `native`.
+"""
+
+import os
+import platform
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from nandbg import __version__
+from nandbg._cli.options import add_format
+from nandbg._client import Client, is_listening
+from nandbg._errors import NandbgError, reason_of
+from nandbg._launch import PROBES, choice
+from nandbg._output import plural, render
+from nandbg._sql import Rows
+from nandbg._store import Store
+
+_Finding = tuple[str, str]  # "ok", "warning" or "error", and the detail
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_format(parser)
+
+
+def main(options: Namespace) -> int:
+    checks: dict[str, Callable[[], _Finding]] = {
+        "nandbg": lambda: ("ok", __version__),
+        "python": lambda: ("ok", platform.python_version()),
+        "torch": _torch,
+        "duckdb": lambda: ("ok", version("duckdb")),
+        "pyzmq": lambda: ("ok", version("pyzmq")),
+        "probe": _probe,
+        "store": _store,
+        "daemon": _daemon,
+    }
+    rows = [[name, *_attempt(check)] for name, check in checks.items()]
+    print(render(Rows(["check", "status", "detail"], rows), options.format))
+    return int(any(status == "error" for _, status, _ in rows))
+
+
+def _attempt(check: Callable[[], _Finding]) -> _Finding:
+    try:
+        return check()
+    except (NandbgError, ImportError, OSError, ValueError) as error:
+        return "error", reason_of(error)
+
+
+def _torch() -> _Finding:
+    import torch
+
+    devices = plural(torch.cuda.device_count(), "CUDA device")
+    return "ok", f"{torch.__version__}, {devices}"
+
+
+def _probe() -> _Finding:
+    from nandbg.tracer._native import build
+
+    wanted = choice("NANDBG_PROBE", None, PROBES)
+    if wanted == "python":
+        return "ok", "python, as NANDBG_PROBE asks"
+    try:
+        width = build.load(insist=True).limit_vector_width(64)
+    except NandbgError as error:
+        status = "error" if wanted == "native" else "warning"
+        return status, f"python, since the native one is not available: {error}"
+    return "ok", f"native, with {8 * width}-bit vectors, in {build.library_path().parent}"
+
+
+def _store() -> _Finding:
+    store = Store.at()
+    nearest = next(folder for folder in (store.folder, *store.folder.parents) if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        return "error", f"cannot write to {store.folder}; set NANDBG_DIR to another folder"
+    traces = store.traces()
+    megabytes = sum(trace.stat().st_size for trace in filter(Path.exists, traces)) / 2**20
+    return "ok", f"{store.folder}, {plural(len(traces), 'run')}, {megabytes:,.0f} MB"
+
+
+def _daemon() -> _Finding:
+    store = Store.at()
+    if not is_listening(store):
+        return "ok", "not running; a tracer starts it"
+    with Client(store) as client:
+        status = client.request("status")
+    return "ok", f"pid {status['pid']}, recording {plural(len(status['runs']), 'run')}"
