@@ -86,11 +86,11 @@ def main() -> None:
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        return work(options.probe, options.steps)
+        work(options.probe, options.steps)
+        return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as store:
         os.environ["NANDBG_DIR"] = store
         print(json.dumps(measure(options.probe, options.steps)))
-    return None
 
 
 if __name__ == "__main__":

@@ -20,6 +20,12 @@ from nandbg._store import Store
 START_SECONDS = 20.0
 _QUERY_SECONDS = 75.0  # the daemon's own time limit comes first
 _POLL_MS = 200
+# Otherwise glibc returns DuckDB's blocks to the system after each batch, and faults them in again.
+_DAEMON_TUNING = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
 class DaemonUnavailable(NandbgError):
@@ -55,7 +61,7 @@ def start_daemon(store: Store, *, stay: bool = False) -> None:
                 stdout=log,
                 stderr=log,
                 cwd="/",
-                env={**env, "OPENBLAS_NUM_THREADS": "1"},
+                env={**env, **_DAEMON_TUNING},
                 start_new_session=True,
                 timeout=START_SECONDS,
                 check=False,

@@ -27,6 +27,7 @@ _GUARDS: dict[str, Any] = {
 _WRITER: dict[str, Any] = {
     "storage_compatibility_version": "v1.4.0",  # or 1.x clients cannot open the file
     "memory_limit": "512MB",
+    "checkpoint_threshold": "64MB",  # each checkpoint compresses the last row group again
     "threads": 1,  # the other cores belong to the training run
 }
 _READING_STATEMENTS = {"SELECT", "EXPLAIN", "PRAGMA", "MULTI"}  # PIVOT is a MULTI

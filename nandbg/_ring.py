@@ -20,7 +20,7 @@ from nandbg._errors import NandbgError
 _MAGIC = int.from_bytes(b"NANDBG\x00\x01", "little")
 HEADER_BYTES = 16384
 _IDENTITY_OFFSET = 256
-_BATCH_RECORDS = 65536
+_BATCH_RECORDS = 2**17
 
 # Indices of the header's 64-bit words.
 MAGIC, SLOTS, EVENT_BYTES, IDENTITY_BYTES = 0, 1, 2, 3

@@ -1,13 +1,14 @@
 import itertools
 
 import pytest
-from programs import WarmPython, program, stop_daemon
+from programs import WarmPython, nandbg, program, stop_daemon
 
 from nandbg._store import Store
 
 
 @pytest.fixture(scope="session")
 def python(tmp_path_factory):
+    assert nandbg(tmp_path_factory.getbasetemp(), "doctor", NANDBG_PROBE="native").returncode == 0
     warm = WarmPython(Store.at(tmp_path_factory.mktemp("runs")))
     yield warm
     warm.close()

@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from nandbg._errors import NandbgError, reason_of
+from nandbg._errors import reason_of
 from nandbg._launch import Launch, notice
-from nandbg.tracer._settings import OnHarm, ProbeName, launch_for
+from nandbg.tracer._settings import OnHarm, ProbeName, ProbeUnavailable, launch_for
 
 if TYPE_CHECKING:
     from nandbg.tracer._session import Session
@@ -91,9 +91,9 @@ def _start(launch: Launch, is_root: bool) -> None:
 
     try:
         _session = Session(launch, is_root)
+    except ProbeUnavailable:
+        raise
     except Exception as error:
-        if launch.probe == "native" and isinstance(error, NandbgError):
-            raise RuntimeError(str(error)) from None
         notice(f"tracing is off: {reason_of(error)}")
 
 

@@ -24,7 +24,7 @@ from nandbg.tracer._native.probe import NativeProbe
 from nandbg.tracer._patches import Patches
 from nandbg.tracer._probe import Probe
 from nandbg.tracer._python_probe import PythonProbe
-from nandbg.tracer._settings import OnHarm
+from nandbg.tracer._settings import OnHarm, ProbeUnavailable
 from nandbg.tracer._sites import Sites
 from nandbg.tracer._steps import Steps
 from nandbg.tracer._watch import watch
@@ -65,7 +65,7 @@ class Session:
                 return NativeProbe(sites, names, self.fail, build.load(insist=wanted == "native"))
             except NandbgError as error:
                 if wanted == "native":
-                    raise NandbgError(f"the native probe is not available: {error}") from None
+                    raise ProbeUnavailable(f"the native probe is not available: {error}") from None
                 notice(
                     f"using the slower Python probe, since the native one is not available: {error}"
                 )

@@ -22,6 +22,10 @@ class HarmError(RuntimeError):
         self.diagnosis = diagnosis
 
 
+class ProbeUnavailable(RuntimeError):
+    """The one failure of the tracer that stops a program, since it asked for that probe."""
+
+
 def launch_for(
     current: Launch | None,
     name: str | None,

@@ -14,7 +14,7 @@ from nandbg._ring import Ring
 from nandbg._store import Store
 
 _LOOK_SECONDS = 0.1
-_BATCH_SECONDS = 0.5
+_BATCH_SECONDS = 2.0  # a commit has a fixed cost; a live query reads the ring, and need not wait
 _HEARTBEAT_SECONDS = 10.0
 _REPLY_SECONDS = 10.0
 _MAX_RETRY_SECONDS = 5.0
@@ -64,7 +64,7 @@ class Shipper:
         header, waited = self.ring.header, time.monotonic() - self._last_batch
         records = header[_ring.HEAD] - self._next_record
         events = header[_ring.EVENT_HEAD] - self._next_event
-        if records > self.ring.slots // 16 or events > self.ring.event_bytes // 16:
+        if records > self.ring.slots // 6 or events > self.ring.event_bytes // 16:
             return True
         if waited > (_BATCH_SECONDS if records or events else _HEARTBEAT_SECONDS):
             return True

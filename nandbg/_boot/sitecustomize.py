@@ -52,6 +52,8 @@ def _join_run() -> None:
 
         join_inherited_run()
     except Exception as error:
+        if type(error).__name__ == "ProbeUnavailable":  # it was asked for by name
+            raise SystemExit(f"nandbg: {error}") from None
         sys.stderr.write(f"nandbg: process {os.getpid()} is not traced: {error}\n")
 
 

@@ -32,6 +32,21 @@ def test_case(name, python, tmp_path, probe):
         check_reproducer(result, python, tmp_path / "repro")
 
 
+@pytest.mark.parametrize("name", LABELS)
+def test_case_with_deferred_statistics(name, python, tmp_path):
+    """The way that a GPU's tensors take. It keeps no operands, so only the origin is checked."""
+    label, source = LABELS[name], (CASES / f"{name}.py").read_text()
+    # Lineage is the same code under both probes here, so each takes a share of the cases.
+    probe = "python" if label["family"] in ("mask", "input", "delayed") else "native"
+    result = python.run(tmp_path, source, NANDBG_PROBE=probe, NANDBG_STATISTICS="deferred")
+    assert result.sql("SELECT count(mean), count(min) > 0 FROM ops") == [[0, True]]
+    assert result.why.verdict == label["verdict"], str(result.why)
+    if label["verdict"] == "harmed":
+        assert result.why.origin["line"] in (result.line(MARK), label.get("also_line"))
+    else:
+        assert "approaching-limit" not in result.stderr
+
+
 @pytest.mark.parametrize("name", HARDER)
 def test_harder_case(name, python, tmp_path, probe):
     label, source = HARDER[name], (CASES / "harder" / f"{name}.py").read_text()

@@ -117,6 +117,9 @@ class WarmPython:
                 result.stderr,
                 result.sql("SELECT failure FROM processes"),
             )
+            if "NANDBG_PROBE" in environment:
+                probes = result.sql("SELECT DISTINCT probe FROM processes")
+                assert environment["NANDBG_PROBE"] in ("auto", *probes[0])
             assert result.path  # found now, before a later script becomes the latest run
         return result
 

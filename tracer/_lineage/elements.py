@@ -1,5 +1,6 @@
 """Which elements of a tensor are non-finite, and where in its storage they lie."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -34,11 +35,8 @@ def bad_mask(tensor: Tensor) -> Mask:
 
 
 def covers_storage(tensor: Tensor) -> bool:
-    return tensor.nbytes >= tensor.untyped_storage().nbytes() and 0 not in _steps_of(tensor)
-
-
-def _steps_of(tensor: Tensor) -> list[int]:
-    return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+    return math.prod(sizes) * tensor.element_size() >= tensor.untyped_storage().nbytes()
 
 
 def offsets_of(tensor: Tensor, mask: Mask) -> Offsets:

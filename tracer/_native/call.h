@@ -37,11 +37,21 @@ inline const Op* define_op(const c10::OperatorName& name) {
     autocast = autocast.add(c10::parseDispatchKey(key));
   }
   return new Op{
-      op["number"].cast<int>(), name.name, name.name.rfind("aten::", 0) == 0,
-      op["argument_count"].cast<size_t>(), Role(op["role"].cast<int>()),
-      positions("reads"), positions("writes"), positions("fresh"), positions("dtypes"),
-      op["source"].cast<int>(), op["writes_if"].cast<int>(), op["per_item"].cast<bool>(),
-      op["risky_in_place"].cast<bool>(), op["is_lift"].cast<bool>(), autocast};
+      op["number"].cast<int>(),
+      name.name,
+      name.name.rfind("aten::", 0) == 0,
+      op["argument_count"].cast<size_t>(),
+      Role(op["role"].cast<int>()),
+      positions("reads"),
+      positions("writes"),
+      positions("fresh"),
+      positions("dtypes"),
+      op["source"].cast<int>(),
+      op["writes_if"].cast<int>(),
+      op["per_item"].cast<bool>(),
+      op["risky_in_place"].cast<bool>(),
+      op["is_lift"].cast<bool>(),
+      autocast};
 }
 
 // Null for a range that is only named, such as the autograd engine's.
@@ -62,20 +72,20 @@ inline const Op* find_op(const at::RecordFunction& function) {
 
 // Dense, in memory, and of a dtype that `scan` knows.
 inline bool is_ordinary(const at::Tensor& tensor) {
-  constexpr c10::DispatchKeySet odd({
-      c10::DispatchKey::Python, c10::DispatchKey::Negative, c10::DispatchKey::ZeroTensor,
-      c10::DispatchKey::Functionalize, c10::DispatchKey::NestedTensor});
+  constexpr c10::DispatchKeySet odd(
+      {c10::DispatchKey::Python, c10::DispatchKey::Negative, c10::DispatchKey::ZeroTensor,
+       c10::DispatchKey::Functionalize, c10::DispatchKey::NestedTensor});
   const c10::DispatchKeySet keys = tensor.key_set();
   if (!keys.has(c10::DispatchKey::Dense) || keys.has_any(odd) || tensor.is_meta()) return false;
   return tensor.has_storage() && (tensor.storage().data() || !tensor.numel()) &&
-      row_adder(tensor.scalar_type()) && !(is_deferred(tensor) && tensor.is_complex());
+         row_adder(tensor.scalar_type()) && !(is_deferred(tensor) && tensor.is_complex());
 }
 
 struct Argument {
   // Borrowed from the call's arguments or results, to save counting references.
   const at::Tensor* borrowed;
-  int position;  // in the schema
-  int item;      // in a foreach op's lists, or -1
+  int position;   // in the schema
+  int item;       // in a foreach op's lists, or -1
   int index = 0;  // among its item's outputs
 
   const at::Tensor& tensor() const { return *borrowed; }
@@ -91,7 +101,9 @@ struct Call {
   std::vector<Argument> read, written;
   at::Tensor overwritten;  // a copy of a small operand, in case it has to explain a birth
 
-  Handling start(const Op& started, c10::ArrayRef<const c10::IValue> inputs, c10::impl::LocalDispatchKeySet local) {
+  Handling start(
+      const Op& started, c10::ArrayRef<const c10::IValue> inputs,
+      c10::impl::LocalDispatchKeySet local) {
     op = &started;
     c10::DispatchKeySet keys = local.included_;
     bool is_meta = false, are_ordinary = true;
@@ -105,10 +117,11 @@ struct Call {
       });
     }
     // These layers unwrap or cast, and then call the op again on plain tensors.
-    constexpr c10::DispatchKeySet wrapping({
-        c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
-        c10::DispatchKey::FuncTorchDynamicLayerFrontMode, c10::DispatchKey::Batched});
-    if (is_meta || (keys - local.excluded_).has_any(wrapping | op->autocast)) return Handling::inner_ops;
+    constexpr c10::DispatchKeySet wrapping(
+        {c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
+         c10::DispatchKey::FuncTorchDynamicLayerFrontMode, c10::DispatchKey::Batched});
+    if (is_meta || (keys - local.excluded_).has_any(wrapping | op->autocast))
+      return Handling::inner_ops;
     if (op->role == Role::view) return Handling::here;
 
     args.assign(inputs.begin(), inputs.end());
@@ -156,7 +169,8 @@ struct Call {
       if (!value.isTensor() || !value.toTensor().defined()) return false;
       const at::Tensor& tensor = value.toTensor();
       return tensor.unsafeGetTensorImpl()->is_wrapped_number() &&
-          tensor.scalar_type() == at::kDouble && !std::isfinite(*tensor.const_data_ptr<double>());
+             tensor.scalar_type() == at::kDouble &&
+             !std::isfinite(*tensor.const_data_ptr<double>());
     });
   }
 
@@ -177,7 +191,8 @@ struct Call {
     const auto visit_one = [&](const c10::IValue& one, int item) {
       if (!one.isTensor()) return;
       const at::Tensor& tensor = one.toTensor();
-      if (tensor.defined() && !tensor.unsafeGetTensorImpl()->is_wrapped_number()) visit(tensor, item);
+      if (tensor.defined() && !tensor.unsafeGetTensorImpl()->is_wrapped_number())
+        visit(tensor, item);
     };
     if (!value.isList()) return visit_one(value, -1);
     int item = 0;

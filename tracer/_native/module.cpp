@@ -23,10 +23,11 @@ void start(py::object python, py::handle module_call, bool defers_cpu) {
   state->python = std::move(python);
   state->module_call = module_call.ptr();
   state->defers_cpu = defers_cpu;
-  callback = at::addGlobalCallback(at::RecordFunctionCallback(on_start, on_end)
-                                       .needsInputs(true)
-                                       .needsOutputs(true)
-                                       .scopes({at::RecordScope::FUNCTION}));
+  callback = at::addGlobalCallback(
+      at::RecordFunctionCallback(on_start, on_end)
+          .needsInputs(true)
+          .needsOutputs(true)
+          .scopes({at::RecordScope::FUNCTION}));
 }
 
 void set_recording(bool recording) {
@@ -133,9 +134,10 @@ void end_backward(uint64_t token) {
 py::object unobserved(const py::object& function, const py::tuple& args) {
   using Key = c10::DispatchKey;
   using Overrides = at::impl::PythonTorchFunctionTLS;
-  const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKeySet(
-      {Key::Python, Key::PythonTLSSnapshot, Key::PreDispatch, Key::ADInplaceOrView,
-       Key::AutogradFunctionality, Key::AutogradOther, Key::AutocastCPU, Key::AutocastCUDA}));
+  const c10::impl::ExcludeDispatchKeyGuard below(
+      c10::DispatchKeySet(
+          {Key::Python, Key::PythonTLSSnapshot, Key::PreDispatch, Key::ADInplaceOrView,
+           Key::AutogradFunctionality, Key::AutogradOther, Key::AutocastCPU, Key::AutocastCUDA}));
   const auto before = Overrides::get_disabled_state();
   Overrides::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
   PyObject* const result = PyObject_Call(function.ptr(), args.ptr(), nullptr);
@@ -160,9 +162,10 @@ StorageState& of(const at::Tensor& tensor) { return state->storages.of(tensor); 
 PYBIND11_MODULE(nandbg_native, m) {
   using Tensor = const at::Tensor&;
   limit_vector_width(64);
+  state = new State;
   // Otherwise a child could inherit the mutex, held by a thread that it does not have.
-  const auto unlock = [] { if (state) state->mutex.unlock(); };
-  pthread_atfork([] { if (state) state->mutex.lock(); }, unlock, unlock);
+  const auto unlock = [] { state->mutex.unlock(); };
+  pthread_atfork([] { state->mutex.lock(); }, unlock, unlock);
 
   m.def("start", start).def("stop", stop).def("set_recording", set_recording);
   m.def("set_step", set_step).def("write", write).def("append", append);
@@ -190,12 +193,12 @@ PYBIND11_MODULE(nandbg_native, m) {
   m.def("is_marked", locked(+[](Tensor tensor) { return of(tensor).marked; }));
   m.def("mark", locked(+[](Tensor tensor, bool marked) { of(tensor).marked = marked; }));
   m.def("set_writer", locked(+[](Tensor tensor, uint64_t record, bool whole) {
-    set_writer(tensor, record, whole, Stats{});
-  }));
+          set_writer(tensor, record, whole, Stats{});
+        }));
   m.def("allocation", locked(+[](Tensor tensor) { return of(tensor).allocation; }));
   m.def("set_allocation", locked(+[](Tensor tensor, Allocation allocation) {
-    of(tensor).allocation = allocation;
-  }));
+          of(tensor).allocation = allocation;
+        }));
 }
 
 }  // namespace nandbg

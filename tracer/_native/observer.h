@@ -32,9 +32,10 @@ inline thread_local Thread this_thread;
 
 inline Site site_here(const Op& op, Node node) {
   const Stack stack = current_stack(state->module_call);
-  const uint32_t module = !stack.module ? 0 : interned(state->modules, uintptr_t(stack.module), [&] {
-    return state->python.attr("module_number")(py::handle(stack.module)).cast<uint32_t>();
-  });
+  const uint32_t module =
+      !stack.module ? 0 : interned(state->modules, uintptr_t(stack.module), [&] {
+        return state->python.attr("module_number")(py::handle(stack.module)).cast<uint32_t>();
+      });
   const uint64_t key = mixed(mixed(stack.hash, &op), uint64_t{node.site} << 32 | module);
   return interned(state->sites, key, [&] {
     const auto site = state->python.attr("op_site")(op.number, module, node.site);
@@ -56,7 +57,8 @@ inline uint32_t layout_of(const at::Tensor& tensor) {
   for (const int64_t size : tensor.sizes()) key = mixed(key + 1, uint64_t(size));
   return interned(state->layouts, key, [&] {
     const auto define = state->python.attr("layout");
-    return define(tensor.sizes().vec(), dtype_object(tensor.scalar_type()), device).cast<uint32_t>();
+    return define(tensor.sizes().vec(), dtype_object(tensor.scalar_type()), device)
+        .cast<uint32_t>();
   });
 }
 
@@ -111,7 +113,8 @@ inline void begin_compute(Thread& thread) {
   }
   for (const Argument& mutated : call.written) {
     const at::Tensor& tensor = mutated.tensor();
-    if (needs_copy || call.op->source >= 0 || is_deferred(tensor) || !call.is_read(mutated)) continue;
+    if (needs_copy || call.op->source >= 0 || is_deferred(tensor) || !call.is_read(mutated))
+      continue;
     // NumPy can write unseen to a storage that it shares.
     if (!tensor.storage().resizable() && scan(tensor).is_non_finite()) {
       needs_copy = thread.needs_python = true;
@@ -121,7 +124,8 @@ inline void begin_compute(Thread& thread) {
   }
   if (!needs_copy) return;
   with_python([&] {
-    py::object earlier = state->python.attr("begin")(call.op->number, call.python_arguments(), call.site.id);
+    py::object earlier =
+        state->python.attr("begin")(call.op->number, call.python_arguments(), call.site.id);
     thread.earlier = earlier.release().ptr();
   });
 }
@@ -134,7 +138,8 @@ inline std::optional<uint64_t> record_compute(Thread& thread) {
   const auto is_odd = [](const Argument& output) { return !is_ordinary(output.tensor()); };
   if (std::any_of(call.written.begin(), call.written.end(), is_odd)) return std::nullopt;
   for (const Argument& output : call.written) {
-    const at::Tensor& scanned = is_indexed ? call.args[call.op->source].toTensor() : output.tensor();
+    const at::Tensor& scanned =
+        is_indexed ? call.args[call.op->source].toTensor() : output.tensor();
     const bool defers = is_deferred(scanned) || is_deferred(output.tensor());
     if (defers && call.has_non_finite_number()) return std::nullopt;
     const Stats stats = defers ? defer(scanned) : scan(scanned);
@@ -144,18 +149,21 @@ inline std::optional<uint64_t> record_compute(Thread& thread) {
 
   const Lock lock(state->mutex);
   c10::SmallVector<uint64_t, 8> writers, inputs;
-  for (const Argument& read : call.read) writers.push_back(state->storages.of(read.tensor()).writer);
+  for (const Argument& read : call.read)
+    writers.push_back(state->storages.of(read.tensor()).writer);
   uint64_t first = 0;
   for (size_t i = 0; i < records.size(); ++i) {
     const Argument& output = call.written[i];
     Record& record = records[i];
     record.output = output.item < 0 ? i : output.item + output.index;
-    if (call.site.in_node && thread.node.record) record.link = state->ring.position() - thread.node.record;
+    if (call.site.in_node && thread.node.record)
+      record.link = state->ring.position() - thread.node.record;
     if (record.stats.is_pending()) {  // see tracer/_deferred/slots.py
-      const auto is_part = [](const Argument& read) { return !covers_storage(read.tensor()); };
+      const auto is_part = [](const Argument& read) { return !spans_storage(read.tensor()); };
       const bool leaves_some = is_indexed || !covers_storage(output.tensor());
       record.stats.mean = leaves_some ? state->storages.of(output.tensor()).writer : 0;
-      record.stats.norm = output.item < 0 && std::any_of(call.read.begin(), call.read.end(), is_part);
+      record.stats.norm =
+          output.item < 0 && std::any_of(call.read.begin(), call.read.end(), is_part);
     }
     if (output.item >= 0) call.select_item(output.item, writers, inputs);
     const uint64_t id = state->ring.append(record, output.item < 0 ? writers : inputs);
@@ -189,18 +197,20 @@ inline std::optional<uint64_t> record_adoption(const Call& call, const at::Tenso
 inline uint64_t record(Thread& thread, const std::vector<c10::IValue>& results) {
   Call& call = thread.call;
   std::optional<uint64_t> first;
-  const bool is_bad_item = !results.empty() && results[0].isDouble() && !std::isfinite(results[0].toDouble());
+  const bool is_bad_item =
+      !results.empty() && results[0].isDouble() && !std::isfinite(results[0].toDouble());
   if (!thread.needs_python && !is_bad_item) {
     call.add_results(results);
-    first = call.op->role == Role::compute ? record_compute(thread)
-        : call.op->role == Role::allocate  ? record_allocation(call)
-                                           : record_adoption(call, results.at(0).toTensor());
+    first = call.op->role == Role::compute    ? record_compute(thread)
+            : call.op->role == Role::allocate ? record_allocation(call)
+                                              : record_adoption(call, results.at(0).toTensor());
   }
   return first ? *first : with_python([&] {
     const py::handle earlier = thread.earlier ? thread.earlier : Py_None;
     const auto end = state->python.attr("end");
     return end(call.op->number, call.python_arguments(), to_python(results), call.site.id, earlier,
-               to_python(call.overwritten)).cast<uint64_t>();
+               to_python(call.overwritten))
+        .cast<uint64_t>();
   });
 }
 
@@ -210,7 +220,9 @@ inline void end_op(Thread& thread, const at::RecordFunction& function) {
   uint64_t first = 0;
   if (std::uncaught_exceptions() > thread.exceptions) {
     if (call.op->role == Role::compute) {
-      with_python([&] { state->python.attr("failed")(call.op->number, call.python_arguments(), call.site.id); });
+      with_python([&] {
+        state->python.attr("failed")(call.op->number, call.python_arguments(), call.site.id);
+      });
     }
     return;
   }
@@ -219,7 +231,8 @@ inline void end_op(Thread& thread, const at::RecordFunction& function) {
   } else if (sequence != thread.next_sequence) {
     call.site = site_here(*call.op, running_node());
   }
-  if (sequence != thread.next_sequence) note_maker(thread.next_sequence, sequence, call.site.id, first);
+  if (sequence != thread.next_sequence)
+    note_maker(thread.next_sequence, sequence, call.site.id, first);
   thread.next_sequence = sequence;
   if (state->ring.is_backed_up()) with_python([] { state->python.attr("settle")(); });
 }
@@ -235,7 +248,7 @@ inline void distrust() {
 inline void mute_inner_ops(Thread& thread) {
   thread.inner_ops = 0;
   thread.is_muted = thread.call.op->inner_ops[thread.call.has_number] >= kWorthMuting &&
-      at::get_record_function_tls_().sorted_tls_callbacks_.empty();
+                    at::get_record_function_tls_().sorted_tls_callbacks_.empty();
   if (thread.is_muted) at::enableRecordFunction(false);
 }
 
@@ -256,7 +269,8 @@ inline void begin_op(Thread& thread, const at::RecordFunction& function) {
   const Handling handling = call.start(*op, function.inputs(), keys);
   if (handling == Handling::inner_ops) return call.clear();
 
-  if (thread.owner != state) thread.owner = state, thread.next_sequence = at::sequence_number::peek();
+  if (thread.owner != state)
+    thread.owner = state, thread.next_sequence = at::sequence_number::peek();
   thread.running = &function;
   thread.exceptions = std::uncaught_exceptions();
   thread.needs_python = handling == Handling::python;
@@ -277,7 +291,8 @@ void guarded(Action action) {
     with_python([&] { state->python.attr("report")(error.value()); });
   } catch (const std::exception& error) {
     state->recording = false;
-    with_python([&] { state->python.attr("report")(py::handle(PyExc_RuntimeError)(error.what())); });
+    with_python(
+        [&] { state->python.attr("report")(py::handle(PyExc_RuntimeError)(error.what())); });
   }
 }
 

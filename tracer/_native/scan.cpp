@@ -189,7 +189,7 @@ void add_elements(Totals& totals, Element element, const void* data, size_t coun
 int limit_vector_width([[maybe_unused]] int bytes) {
 #if defined(__x86_64__)
   const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (bytes >= 64 && has_avx512) return kernel = add_with_avx512, 64;
   if (bytes >= 32 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return kernel = add_with_avx2, 32;

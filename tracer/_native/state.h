@@ -88,7 +88,7 @@ struct State {
   ByHash<Site> sites;
   ByHash<uint32_t> modules, layouts, input_sites;
   ByHash<std::pair<uint32_t, bool>> node_sites;  // and whether it is a custom Function's
-  ByHash<std::pair<int, at::Tensor>> buffers;  // of deferred statistics, by device
+  ByHash<std::pair<int, at::Tensor>> buffers;    // of deferred statistics, by device
   std::vector<Maker> makers = std::vector<Maker>(1 << 17);
   std::vector<std::pair<uint64_t, Graph>> passes;  // the backward passes that are running
 };

@@ -95,7 +95,8 @@ inline Totals totals_of(const at::Tensor& tensor, AddRow add) {
   std::mutex merging;
   const auto add_rows = [&](char** data, const int64_t* strides, int64_t length, int64_t rows) {
     Totals part;
-    for (int64_t row = 0; row < rows; ++row) add(part, data[0] + row * strides[1], strides[0], length);
+    for (int64_t row = 0; row < rows; ++row)
+      add(part, data[0] + row * strides[1], strides[0], length);
     const std::lock_guard<std::mutex> lock(merging);
     totals.merge(part);
   };
@@ -108,7 +109,9 @@ inline Stats scan(const at::Tensor& tensor) {
   const int64_t count = tensor.numel();
   if (count == 0 || (count > kMaxIntegers && !can_be_non_finite(tensor))) return {0, 0};
   const Totals totals = totals_of(tensor, row_adder(tensor.scalar_type()));
-  const auto counted = [](uint64_t n) { return uint32_t(std::min<uint64_t>(n, kUnknownCount - 1)); };
+  const auto counted = [](uint64_t n) {
+    return uint32_t(std::min<uint64_t>(n, kUnknownCount - 1));
+  };
   Stats stats{counted(totals.nan), counted(totals.inf)};
   if (const int64_t finite = count - totals.nan - totals.inf) {
     stats.min = totals.min, stats.max = totals.max;

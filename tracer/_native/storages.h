@@ -14,7 +14,7 @@ using Allocation = std::tuple<uint32_t, int64_t, uint64_t>;  // a site, a step a
 
 struct StorageState {
   uint64_t writer = 0;
-  bool marked = false;  // it may hold a non-finite value, so ops on it go to Python
+  bool marked = false;    // it may hold a non-finite value, so ops on it go to Python
   Allocation allocation;  // until an op writes all of it
   // Of the whole storage, if its last write covered it.
   Stats stats;
@@ -25,6 +25,14 @@ struct StorageState {
 
 inline bool covers_storage(const at::Tensor& tensor) {
   return tensor.nbytes() >= tensor.storage().nbytes() && tensor.is_non_overlapping_and_dense();
+}
+
+// An expanded view counts too.
+inline bool spans_storage(const at::Tensor& tensor) {
+  size_t bytes = tensor.element_size();
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim)
+    bytes *= tensor.stride(dim) ? tensor.size(dim) : 1;
+  return bytes >= tensor.storage().nbytes();
 }
 
 // A weak reference keeps a storage's address from being reused while it is a key here. Expired

@@ -1,0 +1,114 @@
+"""The way that an accelerator's tensors take, selected for CPU tensors."""
+
+import functools
+import json
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+COUNTED = """
+import json
+from nandbg.tracer import _api
+model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+optimizer = torch.optim.SGD(model.parameters(), torch.tensor(0.1), fused=True)
+def step():
+    optimizer.zero_grad()
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            logits = model(torch.randn(5, 4)).masked_fill(torch.arange(3) == 0, -math.inf)
+        logits.softmax(-1)[:, 1].mean().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+step()
+with torch.profiler.profile() as profile:
+    for _ in range(9):
+        step()
+scalars = sum(event.name == "aten::_local_scalar_dense" for event in profile.events())
+print(json.dumps([scalars, _api._session._probe.slots.host_reads if _api._session else 0]))
+"""
+
+
+@pytest.fixture
+def deferred(train):
+    return functools.partial(train, NANDBG_STATISTICS="deferred")
+
+
+def test_the_host_reads_once_in_a_step(deferred):
+    plain, traced = deferred(COUNTED, traced=False), deferred(COUNTED)
+    assert json.loads(traced.stdout) == [json.loads(plain.stdout)[0], 10]
+    traced.assert_healthy()
+
+
+def test_what_comes_back_matches_an_immediate_scan(train, deferred):
+    body = """
+        weight = nn.Parameter(torch.randn(4))
+        optimizer = torch.optim.SGD([weight], 0.5)
+        for dtype in (torch.float64, torch.float16, torch.bfloat16):
+            torch.tensor([2.0, -3.0]).to(dtype) / torch.tensor([1, 0]) * 0
+            optimizer.zero_grad(); weight.square().sum().backward()
+            nn.utils.clip_grad_norm_([weight], 0.1); optimizer.step()
+    """
+    now, later = train(body), deferred(body)
+    flags = "SELECT step, op, dtype, has_nan, has_inf, is_birth FROM ops ORDER BY id"
+    ends = """SELECT min, max FROM ops WHERE dtype LIKE '%float%' AND NOT (has_nan OR has_inf)
+        ORDER BY id"""
+    for query in (flags, ends, "SELECT step, loss, learning_rate FROM steps ORDER BY step"):
+        assert later.sql(query) == now.sql(query)
+    norms = "SELECT step, grad_norm, clipped_norm, weight_norm FROM gradients ORDER BY step"
+    assert later.sql(norms) == [pytest.approx(row, rel=1e-5) for row in now.sql(norms)]
+
+
+def test_raise_still_stops_before_the_update(deferred):
+    result = deferred(
+        """
+        weight = nn.Parameter(torch.zeros(2))
+        optimizer = torch.optim.SGD([weight], 0.5)
+        weight.sqrt().sum().backward()  # ORIGIN
+        try:
+            optimizer.step()
+        except tracer.HarmError as error:
+            print(weight.tolist(), error.diagnosis.reason)
+        """,
+        NANDBG_ON_HARM="raise",
+    )
+    assert result.stdout == "[0.0, 0.0] infinite-slope\n"
+    result.assert_origin(phase="backward")
+
+
+def test_births_that_cannot_be_told_apart_are_both_named(deferred):
+    result = deferred("""
+        table = torch.tensor([0.0, 1.0]) / torch.tensor([0.0, 1.0])  # ORIGIN
+        loss = (torch.zeros(1) / table[1:].zero_()).sum()
+        loss.requires_grad_().backward()
+    """)
+    assert result.why.verdict == "harmed"
+    [note] = [note for note in result.why.notes if "may instead be" in note]
+    assert f"div at train.py:{result.line('table[1:]')}" in note
+
+
+def test_a_program_with_no_steps_outlasts_the_slots(deferred):
+    result = deferred("""
+        values = [torch.zeros(1) for _ in range(500)]
+        for _ in range(560):
+            torch._foreach_add_(values, 1.0)
+    """)
+    wrong = """SELECT count(*), count(*) FILTER (max <> (n - 1) // 500 + 1) FROM (
+        SELECT max, row_number() OVER (ORDER BY id) AS n FROM ops WHERE op = '_foreach_add_')"""
+    assert result.sql(wrong) == [[280_000, 0]]
+
+
+def test_nothing_is_recorded_while_a_cuda_graph_is_captured(train):
+    result = train(
+        """
+        class Graph:  # there may be no CUDA here, and only these two calls matter
+            def capture_begin(self): pass
+            def capture_end(self): pass
+        torch.cuda.CUDAGraph = Graph
+        tracer.install()
+        Graph().capture_begin(); torch.ones(1).sin(); Graph().capture_end()
+        torch.ones(1).cos()
+        """,
+        traced=False,
+    )
+    assert result.sql("SELECT op FROM ops ORDER BY id") == [["ones"], ["cos"]]
