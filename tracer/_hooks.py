@@ -23,6 +23,7 @@ from nandbg.tracer._exits import Exits
 from nandbg.tracer._findings import Findings
 from nandbg.tracer._patches import Patches, hidden_from_compiler
 from nandbg.tracer._probe import Probe
+from nandbg.tracer._stats import has_own_dispatch
 from nandbg.tracer._steps import Steps
 
 _Original = Callable[..., Any]
@@ -55,6 +56,7 @@ class Hooks:
         patches.wrap(scaler, "step", self._scaled_step)
         patches.wrap(Tensor, "numpy", self._leave_torch)
         patches.wrap(Tensor, "tolist", self._leave_torch)
+        patches.wrap(Tensor, "__new__", _construct)
         patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
         patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._end_capture)
         patches.wrap(sys, "exit", self._exit)
@@ -201,6 +203,14 @@ class Hooks:
             self._guarded(self._exits.uncaught, args.exc_value)
             self._findings.act(may_interrupt=False)
         return result
+
+
+def _construct(new: _Original, kind: type[Tensor], *args: Any, **kwargs: Any) -> Any:
+    """`Subclass([1.0])` fails if Python has already seen its tensor, so no probe may."""
+    if kind is Tensor or any(isinstance(a, Tensor) and has_own_dispatch(type(a)) for a in args):
+        return new(kind, *args, **kwargs)
+    with torch._C._DisableTorchDispatch():
+        return new(kind, *args, **kwargs)
 
 
 def _is_nested_step() -> bool:

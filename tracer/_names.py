@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from nandbg.tracer._cache import Cache
 from nandbg.tracer._frames import Owner, owner_of
 from nandbg.tracer._journal import Journal, Priority
+from nandbg.tracer._notes import note_on, set_note
 from nandbg.tracer._stats import dense_part
 
 
@@ -105,10 +106,9 @@ class Names:
         dense = dense_part(tensor)
         if dense is None:
             return {}
-        attributes = vars(dense.untyped_storage())
-        owner, tags = attributes.get("_nandbg_parameters", (None, {}))
+        owner, tags = note_on(dense, "_nandbg_parameters") or (None, {})
         if owner is not self._next_parameter:  # tagged by an earlier install()
-            attributes["_nandbg_parameters"] = (self._next_parameter, tags := {})
+            set_note(dense, "_nandbg_parameters", (self._next_parameter, tags := {}))
         return tags  # type: ignore[no-any-return]
 
 

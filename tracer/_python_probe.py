@@ -17,6 +17,7 @@ from nandbg.tracer._host_scan import quick_scan
 from nandbg.tracer._lineage.operands import Operands
 from nandbg.tracer._mode import Mode
 from nandbg.tracer._names import NO_MODULE, Names
+from nandbg.tracer._notes import note_on, set_note
 from nandbg.tracer._ops import Call, Op
 from nandbg.tracer._probe import Allocation, Measure, Probe, measure_of
 from nandbg.tracer._python_graph import Graph, Node
@@ -30,8 +31,6 @@ _NO_INPUTS = (0,) * INLINE_INPUTS
 
 
 class _State:
-    """Lives on the storage's Python object, which torch keeps for as long as the storage."""
-
     __slots__ = ("allocation", "is_ordinary", "marked", "owner", "writer")
 
     def __init__(self, owner: object) -> None:
@@ -140,10 +139,9 @@ class PythonProbe(Probe):
         return cached[0]
 
     def _state(self, dense: Tensor) -> _State:
-        attributes = dense.untyped_storage().__dict__
-        state: _State | None = attributes.get("_nandbg")
+        state: _State | None = note_on(dense, "_nandbg")
         if state is None or state.owner is not self._owner:
-            state = attributes["_nandbg"] = _State(self._owner)
+            set_note(dense, "_nandbg", state := _State(self._owner))
         return state
 
     # The Probe interface

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -99,8 +100,10 @@ class Session:
         finally:
             self._pause(-1)
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         """A fault in the tracer must not become the program's: warn once, and switch off."""
+        if not isinstance(error, Exception) or _is_from_a_signal_handler(error):
+            raise error  # the program's own, which only happened to land in the tracer
         with self._lock:
             is_first, self._failed = not (self._failed or self._closed), True
         self._pause(0)
@@ -158,6 +161,12 @@ class Session:
         for name, value in launch.variables(os.environ).items():
             self._environment.on_undo(_restorer(name))
             os.environ[name] = value
+
+
+def _is_from_a_signal_handler(error: BaseException) -> bool:
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = [getattr(getattr(one, "func", one), "__code__", None) for one in handlers]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _restorer(name: str) -> Callable[[], Any]:

@@ -89,8 +89,8 @@ _VALUES_FROM_OUTSIDE = (
         "non-finite-input",
         lambda f: f.provenance == "input",
         "No recorded torch op computed this tensor, and it already held {f.kind}",
-        "Check what produced it (NumPy, a data set, a file or an environment), for example with "
-        "np.isfinite(x).all(), and drop or fill the bad values before any arithmetic on them.",
+        "Check what produced it (NumPy, a data set, a file, another process or a compiled kernel), "
+        "and drop or fill the bad values before any arithmetic on them.",
     ),
     Reason(
         "non-finite-hyperparameter",

@@ -85,6 +85,15 @@ def test_an_overwrite_cleans_a_value(learn):
     """).assert_origin(step=1, op="log_")
 
 
+def test_saving_a_tensor_does_not_lose_its_origin(learn):
+    learn("""
+        import gc, io
+        values = torch.zeros(2).log()  # ORIGIN
+        torch.save(values, io.BytesIO()); gc.collect()
+        learn(values)
+    """).assert_origin(op="log")
+
+
 def test_a_nan_wins_over_an_earlier_infinity_in_the_same_element(learn):
     learn("""
         mask = torch.tensor([0.0, 1, 1]).log()

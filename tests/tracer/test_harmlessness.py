@@ -64,6 +64,7 @@ meta = nn.Linear(3, 3, device="meta")
 meta(torch.ones(2, 3, device="meta")).sum().backward()
 torch.optim.SGD(meta.parameters(), 0.1).step()
 show((torch.zeros(2).as_subclass(Tagged) / 0).as_subclass(torch.Tensor)); print(Tagged.calls)
+print(type(Tagged([1.0, math.nan])), Tagged(2, 3).shape, type(Tagged(torch.ones(2))))
 show((TwoTensor(torch.ones(2), torch.zeros(2)).log() * 2).b)
 for layout in (torch.strided, torch.jagged):
     show(*torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=layout).sin().unbind())
@@ -92,7 +93,8 @@ def test_results_and_random_state_are_bit_identical(train, body):
 
 def test_no_tensor_is_kept_alive(train):
     result = train("""
-        import gc, weakref
+        import gc
+        from torch.multiprocessing.reductions import StorageWeakRef as Weak
         gc.disable()
         model = nn.Sequential(nn.Linear(4, 4))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -101,9 +103,9 @@ def test_no_tensor_is_kept_alive(train):
             hidden = model(batch)
             metric = batch.log() / 0
             hidden.sum().backward(); optimizer.step(); metric.isnan().any().item()
-            return metric.sum(), [weakref.ref(t.untyped_storage()) for t in (batch, hidden, metric)]
+            return metric.sum(), [Weak(t.untyped_storage()) for t in (batch, hidden, metric)]
         kept, storages = step()
-        print([storage() is None for storage in storages])
+        print([storage.expired() for storage in storages])
     """)
     assert result.stdout == "[True, True, True]\n"
 
@@ -138,6 +140,41 @@ def test_a_fault_in_the_tracer_is_one_warning_and_an_unknown_verdict(train):
     assert result.stdout == "2.0 3.0\n"
     assert result.stderr == "nandbg: tracing is off, and training goes on: division by zero\n"
     assert result.why.verdict == "unknown"
+
+
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "TimeoutError"])
+def test_a_signal_s_exception_that_lands_in_the_tracer_reaches_the_program(train, error):
+    result = train(f"""
+        import signal
+        from nandbg.tracer._sites import Sites
+        def handler(*_):
+            raise {error}
+        signal.signal(signal.SIGUSR1, handler)
+        of_op, Sites.of_op = Sites.of_op, lambda *_: signal.raise_signal(signal.SIGUSR1)
+        try:
+            torch.ones(1)
+            print(end="")
+        except {error}:
+            Sites.of_op = of_op
+            torch.zeros(1)
+    """)
+    assert result.sql("SELECT op FROM ops") == [["zeros"]]
+
+
+def test_uninstall_frees_the_ring(train):
+    result = train("""
+        import gc, time
+        for _ in range(3):
+            torch.ones(1).sum(); tracer.uninstall(); tracer.install()
+        torch.ones(1)
+        def rings():
+            gc.collect()
+            return len({line.split()[5] for line in open("/proc/self/maps") if "/rings/" in line})
+        while rings() > 1:  # a shipper's thread takes a moment to end
+            time.sleep(0.05)
+        print(rings())
+    """)
+    assert result.stdout == "1\n"
 
 
 def test_a_store_that_cannot_be_written_is_one_warning(train, tmp_path):

@@ -178,6 +178,7 @@ def test_install_after_the_model_is_built_and_uninstall(train):
         tracer.uninstall(); tracer.uninstall()
         torch.zeros(1).log()
         assert patched() == before
+        assert type("Mine", (torch.Tensor,), {})([1.0]) == torch.Tensor([1.0])
         assert "duckdb" not in sys.modules
         """,
         traced=False,

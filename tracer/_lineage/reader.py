@@ -9,6 +9,7 @@ from nandbg.tracer._lineage.elements import Mask
 from nandbg.tracer._lineage.labels import Provenance
 from nandbg.tracer._lineage.operands import Operand, Part
 from nandbg.tracer._lineage.taint import Region, Taints
+from nandbg.tracer._notes import note_on, set_note
 from nandbg.tracer._probe import MAX_INPUT_SCAN, Allocation, Probe
 from nandbg.tracer._sites import Site
 from nandbg.tracer._stats import UNSCANNED, Stats, can_be_non_finite
@@ -19,6 +20,7 @@ _UNSCANNED_SINCE = "_nandbg_unscanned"
 class Reader:
     def __init__(self, probe: Probe, taints: Taints, births: Births) -> None:
         self._probe, self._taints, self._births = probe, taints, births
+        self._owner = object()  # tells these notes from those of an earlier install()
         self.is_exact = True
 
     def take_in(self, dense: Tensor, site: Site, input_site: Site) -> int:
@@ -34,7 +36,7 @@ class Reader:
         probe.set_writer(dense, record)
         if stats is UNSCANNED:
             made = Allocation(input_site, probe.step, record)
-            vars(dense.untyped_storage())[_UNSCANNED_SINCE] = (self._probe, made)
+            set_note(dense, _UNSCANNED_SINCE, (self._owner, made))
         return record
 
     def uninitialised(self, dense: Tensor, stats: Stats, input_site: Site) -> None:
@@ -77,8 +79,8 @@ class Reader:
         allocation = self._probe.allocation(dense)
         if allocation and storage.resizable():  # else NumPy shares it, and may have written it
             return self._explain(dense, stats, mask, site, allocation, Provenance.UNINITIALISED)
-        owner, made = vars(storage).get(_UNSCANNED_SINCE, (None, None))
-        made = made if owner is self._probe else None
+        owner, made = note_on(dense, _UNSCANNED_SINCE) or (None, None)
+        made = made if owner is self._owner else None
         return self._explain(dense, stats, mask, site, made, Provenance.INPUT)
 
     def _explain(

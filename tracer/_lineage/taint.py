@@ -14,6 +14,7 @@ from torch import Tensor
 from nandbg.tracer._lineage import elements
 from nandbg.tracer._lineage.elements import Mask, Offsets
 from nandbg.tracer._lineage.labels import Label, union
+from nandbg.tracer._notes import note_on, set_note
 from nandbg.tracer._probe import Probe
 
 MAX_LISTED = 2**16  # elements of one storage with a label of their own
@@ -96,7 +97,7 @@ class Taints:
         self._owner = object()  # tells these taints from those of an earlier install()
 
     def of(self, dense: Tensor) -> Taint | None:
-        taint: Taint | None = vars(dense.untyped_storage()).get(_ATTRIBUTE)
+        taint: Taint | None = note_on(dense, _ATTRIBUTE)
         return taint if taint is not None and taint.owner is self._owner else None
 
     def ensure(self, dense: Tensor) -> Taint:
@@ -131,7 +132,7 @@ class Taints:
             taint.forget_finite(dense)
             if taint.has_listed or (taint.rest and self._may_hold_non_finite(dense)):
                 return
-        del vars(dense.untyped_storage())[_ATTRIBUTE]
+        set_note(dense, _ATTRIBUTE, None)
         self._probe.mark(dense, False)
 
     def _may_hold_non_finite(self, dense: Tensor) -> bool:
@@ -139,7 +140,7 @@ class Taints:
         return memory.nbytes > _SMALL_STORAGE or bool(self._probe.scan(memory).flags)
 
     def _set(self, dense: Tensor, taint: Taint) -> Taint:
-        vars(dense.untyped_storage())[_ATTRIBUTE] = taint
+        set_note(dense, _ATTRIBUTE, taint)
         self._probe.mark(dense, True)
         return taint
 

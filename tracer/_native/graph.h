@@ -13,7 +13,7 @@ namespace nandbg {
 using AutogradNode = torch::autograd::Node;
 
 inline Maker& maker_slot(uint64_t thread, uint64_t sequence) {
-  return state->makers[(sequence + thread * 40503) % state->makers.size()];
+  return makers[(sequence + thread * 40503) % makers.size()];
 }
 
 // A node takes its thread's next number, so those from `first` on are this op's.

@@ -13,13 +13,19 @@ void stop() {
   if (callback == at::INVALID_CALLBACK_HANDLE) return;
   state->recording = false;
   at::removeCallback(std::exchange(callback, at::INVALID_CALLBACK_HANDLE));
+  // Freeing these may run Python, so they are moved out, and go after the lock does.
+  const py::object python = std::exchange(state->python, py::none());
+  decltype(state->buffers) buffers;
+  Storages storages;
   const Lock lock(state->mutex);
   state->ring = {};
+  std::swap(buffers, state->buffers), std::swap(storages, state->storages);
 }
 
 void start(py::object python, py::handle module_call, bool defers_cpu) {
   stop();
   state = new State;
+  std::fill(makers.begin(), makers.end(), Maker{});
   state->python = std::move(python);
   state->module_call = module_call.ptr();
   state->defers_cpu = defers_cpu;

@@ -281,18 +281,37 @@ inline void begin_op(Thread& thread, const at::RecordFunction& function) {
   if (op->role == Role::compute) begin_compute(thread);
 }
 
-// An exception must not reach the op, so it switches the tracer off.
+// Raises it in the main thread, once that runs Python again.
+inline void raise_later(py::object error) {
+  const auto raise = [](void* pending) {
+    const auto error = py::reinterpret_steal<py::object>(static_cast<PyObject*>(pending));
+    PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+    return -1;
+  };
+  Py_AddPendingCall(raise, error.release().ptr());
+}
+
+// The tracer switches off, unless the error is the program's own, as Ctrl-C is.
+inline void report(const py::object& error) {
+  try {
+    if (!state->python.is_none()) state->python.attr("fail")(error);
+  } catch (py::error_already_set& passed_on) {
+    raise_later(passed_on.value());
+  }
+}
+
+// An exception cannot pass through the op.
 template <class Action>
 void guarded(Action action) {
   try {
     action();
   } catch (py::error_already_set& error) {
-    state->recording = false;
-    with_python([&] { state->python.attr("report")(error.value()); });
+    with_python([&] {
+      if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
+      report(error.value());
+    });
   } catch (const std::exception& error) {
-    state->recording = false;
-    with_python(
-        [&] { state->python.attr("report")(py::handle(PyExc_RuntimeError)(error.what())); });
+    with_python([&] { report(py::handle(PyExc_RuntimeError)(error.what())); });
   }
 }
 

@@ -161,10 +161,6 @@ class NativeProbe(Probe):
         self.guarded(self.lineage.op_failed, Call(self._ops[op], args), self.sites.by_id(site))
 
     @hidden_from_compiler
-    def report(self, error: Exception) -> None:
-        self.fail(error)
-
-    @hidden_from_compiler
     def settle(self) -> None:
         self.guarded(self.deferred.settle)
 

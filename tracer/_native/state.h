@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -87,14 +88,14 @@ struct State {
   ska::flat_hash_map<const char*, const Op*> ops;  // by the address of the schema's name
   ByHash<Site> sites;
   ByHash<uint32_t> modules, layouts, input_sites;
-  ByHash<std::pair<uint32_t, bool>> node_sites;  // and whether it is a custom Function's
-  ByHash<std::pair<int, at::Tensor>> buffers;    // of deferred statistics, by device
-  std::vector<Maker> makers = std::vector<Maker>(1 << 17);
+  ByHash<std::pair<uint32_t, bool>> node_sites;    // and whether it is a custom Function's
+  ByHash<std::pair<int, at::Tensor>> buffers;      // of deferred statistics, by device
   std::vector<std::pair<uint64_t, Graph>> passes;  // the backward passes that are running
 };
 
 // Never freed, since another thread may be in a callback when the tracer stops.
 inline State* state = nullptr;
+inline std::array<Maker, 1 << 17> makers;  // under the state's mutex too
 
 inline uint64_t device_key(at::Device device) {
   return int(device.type()) << 8 | uint8_t(device.index());

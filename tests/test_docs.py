@@ -1,0 +1,67 @@
+"""The docs against the product."""
+
+import re
+from importlib.resources import files
+
+import duckdb
+import pytest
+from programs import ROOT, nandbg
+
+from nandbg._cli.main import main
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture
+def empty_trace():
+    with duckdb.connect() as database:
+        for script in ("tables.sql", "views.sql"):
+            database.execute(files("nandbg.daemon").joinpath(script).read_text())
+        yield database
+
+
+def test_every_view_and_column_is_documented(empty_trace):
+    _, *sections = (ROOT / "docs" / "sql.md").read_text().split("\n## ")
+    documented = {
+        section.split()[0]: set(
+            re.findall(r"`(\w+)`", " ".join(re.findall(r"(?m)^\|(.*?)\|", section)))
+        )
+        for section in sections
+    }
+    views = [name for [name] in empty_trace.sql("SHOW TABLES").fetchall()]
+    assert documented == {view: set(empty_trace.sql(f"FROM {view}").columns) for view in views}
+
+
+def test_the_sql_examples_run(empty_trace):
+    examples = re.findall(r"(?m)^SELECT .*", (ROOT / "docs" / "sql.md").read_text())
+    assert [empty_trace.sql(example).fetchall() for example in examples] == [[], [], []]
+
+
+def test_help_names_every_documented_variable(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    documented = {name for page in PAGES for name in re.findall(r"NANDBG_\w+", page.read_text())}
+    assert documented == set(re.findall(r"NANDBG_\w+", capsys.readouterr().out))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.slow
+def test_the_readme_shows_real_output(folder):
+    script = "reinforce_softmax_clip.py"
+    (folder / script).write_text((ROOT / "examples" / script).read_text())
+    nandbg(folder, "run", script)
+    shown = (ROOT / "README.md").read_text().split("$ nandbg why\n")[1].partition("```")[0]
+
+    def words(text):  # the figures depend on the CPU's kernels
+        return re.sub(r"[-\d.e]*\d|\[[\d, ]+\],?", "", text).split()
+
+    assert words(shown) == words(nandbg(folder, "why").stdout)
