@@ -80,6 +80,8 @@ class Findings:
         notice(printable(f"warning at step {self._probe.step} [{code}]: {message}"))
 
     def end_step(self) -> None:
+        if self._probe.step == 0 and self._journal.is_open:
+            self._journal.rank()
         if self.is_harmed and self.action != "raise":
             self._probe.lineage.coarsen()
 
@@ -129,7 +131,7 @@ class Findings:
             origin = {"step": birth.step, "phase": site.phase, "op": site.op, "node": site.node}
             origin |= {"kind": birth.kind, "module": site.module.path}
             origin |= {"file": frame and frame.code.co_filename, "line": frame and frame.line}
-            origin |= {"source": frame and frame.source.strip(), "rank": self._journal.rank}
+            origin |= {"source": frame and frame.source.strip(), "rank": self._journal.rank()}
         return Diagnosis("harmed", origin, harm)
 
     def _diagnosis(self, incident: int | None, unaided: Diagnosis) -> Diagnosis:

@@ -37,14 +37,19 @@ class Journal:
         self._shipper: Shipper | None = None
         self._lock = threading.RLock()
         self._closed = False
+        self._rank: int | None = None
 
     @property
     def is_open(self) -> bool:
         return self._shipper is not None
 
-    @property
     def rank(self) -> int:
-        return int(self.open().identity["rank"])
+        """A spawned rank has no RANK variable, and learns its number from its process group."""
+        distributed = torch.distributed
+        if self._rank is None and distributed.is_available() and distributed.is_initialized():
+            self._rank = distributed.get_rank()
+            self.emit(Priority.FINDING, "process", rank=self._rank)
+        return int(self.open().identity["rank"]) if self._rank is None else self._rank
 
     def open(self) -> Ring:
         if self._shipper is None:

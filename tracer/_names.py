@@ -109,7 +109,7 @@ class Names:
         owner, tags = note_on(dense, "_nandbg_parameters") or (None, {})
         if owner is not self._next_parameter:  # tagged by an earlier install()
             set_note(dense, "_nandbg_parameters", (self._next_parameter, tags := {}))
-        return tags  # type: ignore[no-any-return]
+        return tags
 
 
 def _is_module(value: object) -> bool:

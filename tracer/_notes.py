@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # Before 2.10 the collector empties that object if a garbage cycle holds it, as after torch.save.
-_IS_CLEARED_BY_GC = torch.__version__ < (2, 10)
+_IS_CLEARED_BY_GC = torch.__version__ < "2.10"  # compares as a version
 
 
 def note_on(dense: Tensor, name: str) -> Any:

@@ -19,15 +19,15 @@ class Role(IntEnum):
     ALLOCATE = 2  # returns uninitialised memory
     ADOPT = 3  # brings in contents that torch did not compute
     COMPUTE = 4
+    COLLECTIVE = 5  # returns before another process's values have been written to its operands
 
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Collectives return before their results exist.
-COLLECTIVES = names("c10d _c10d_functional c10d_functional")
-_IGNORED_NAMESPACES = COLLECTIVES | names("profiler prim")
+_COLLECTIVE_NAMESPACES = names("c10d _c10d_functional c10d_functional")
+_IGNORED_NAMESPACES = names("profiler prim")
 _IGNORED = names("""
     record_stream is_pinned is_same_size is_set_to is_coalesced _nnz sparse_dim dense_dim
     _has_compatible_shallow_copy_type _fused_sdp_choice _has_same_storage_numel
@@ -127,6 +127,8 @@ def describe(overload: Any) -> Op:
 def _role(overload: Any, name: str, is_view: bool) -> Role:
     if overload.namespace in _IGNORED_NAMESPACES or name in _IGNORED:
         return Role.IGNORE
+    if overload.namespace in _COLLECTIVE_NAMESPACES:
+        return Role.COLLECTIVE
     if name in _ADOPTING:
         return Role.ADOPT
     if name in _ALLOCATING:

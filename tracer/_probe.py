@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Allocation(NamedTuple):
-    """The op that first had a storage whose contents were not scanned."""
+    """An op that left a storage with contents that were not scanned, as `empty` does."""
 
     site: Site
     step: int

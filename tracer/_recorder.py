@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nandbg.tracer._lineage.operands import Operands
+from nandbg.tracer._lineage.operands import Operands, all_tensors, dense_parts
 from nandbg.tracer._ops import SMALL_OPERAND, Call, Op, Role
 from nandbg.tracer._probe import Allocation, Probe
 from nandbg.tracer._sites import Site
@@ -46,6 +46,8 @@ class Recorder:
             self._probe.lineage.adopt(call, site)
         elif role is Role.ALLOCATE:
             self._allocated(call, site)
+        elif role is Role.COLLECTIVE:
+            self._exchanged(call, site)
         else:
             self._maybe_copied(call, site)
         return first
@@ -58,6 +60,12 @@ class Recorder:
                 record = probe.lineage.allocated(dense, input_site)
                 probe.set_writer(dense, record)
                 probe.set_allocation(dense, Allocation(input_site, probe.step, record))
+
+    def _exchanged(self, call: Call, site: Site) -> None:
+        probe = self._probe
+        made = Allocation(probe.sites.as_input(site, call.op.name), probe.step, probe.position())
+        for dense in dense_parts(all_tensors(call)):
+            probe.set_allocation(dense, made)
 
     def _maybe_copied(self, call: Call, site: Site) -> None:
         # Only under inference_mode, where a mode sees composite ops such as `to` undecomposed.

@@ -19,6 +19,9 @@ _SUMMARY = """
         count(*), count(DISTINCT site_id) FROM raw.ops WHERE born_nan OR born_inf"""
 _LOST = """
     SELECT sum(records), min(first_step), max(last_step) FROM gaps WHERE reason = 'lost'"""
+_RECEIVED = """
+    SELECT finding_id FROM raw.causes JOIN raw.births ON id = birth_id
+    GROUP BY finding_id HAVING arg_min(provenance, created_id) = 'received'"""
 _FORWARD_SITE = """
     SELECT site_id FROM raw.ops WHERE (has_nan OR has_inf) AND id = (
         SELECT forward_id FROM raw.nodes
@@ -69,11 +72,17 @@ def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnos
 
 
 def _from(source: Source, incidents: list[Row], chosen: tuple[str, int] | None) -> list[Row]:
-    """The first incident of each kind, starting at the chosen one."""
-    if chosen is not None:
+    """The first incident of each kind in one process, starting at the chosen one."""
+    if not incidents:
+        return []
+    if chosen is None:  # a rank that was only sent the value knows the least
+        received = {finding for [finding] in source.sql(_RECEIVED).rows}
+        start = min(incidents, key=lambda incident: incident["id"] in received)["id"]
+    else:
         [[process]] = source.sql("SELECT process FROM raw.processes WHERE uid = ?", chosen[:1]).rows
-        ids = [incident["id"] for incident in incidents]
-        incidents = incidents[ids.index(process * PROCESS_SPAN + chosen[1]) :]
+        start = process * PROCESS_SPAN + chosen[1]
+    end = (start // PROCESS_SPAN + 1) * PROCESS_SPAN
+    incidents = [incident for incident in incidents if start <= incident["id"] < end]
     firsts: dict[str, Row] = {}
     for incident in incidents:
         firsts.setdefault(incident["kind"], incident)

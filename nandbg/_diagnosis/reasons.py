@@ -79,6 +79,12 @@ _VALUES_FROM_OUTSIDE = (
         "Initialise it, with torch.zeros or an nn.init function.",
     ),
     Reason(
+        "from-another-rank",
+        lambda f: f.provenance == "received",
+        "{f.kind} arrived from another process, through {f.op}",
+        "Look at the other ranks' reports. `nandbg why` prefers one that has its own origin.",
+    ),
+    Reason(
         "infinite-constant",
         lambda f: f.provenance == "deliberate",
         "An infinity was written on purpose, and nothing removed it",

@@ -14,6 +14,7 @@ Row = dict[str, Any]
 _WIDTH, _MARGIN = 88, 7
 _SEVERITY = ("parameters", "optimizer-state", "running-statistic", "gradients", "loss")
 _BORN = {"input": "came in as an input", "optimizer": "was born in the optimizer"}
+_INPUT_OPS = ("lift_fresh", "lift_fresh_copy", "set_")
 _MAX_STAGES = 10
 _INDEX = re.compile(r"\[[\d, ]+\]")
 _NO_BREAK = "\N{NO-BREAK SPACE}"
@@ -65,7 +66,9 @@ def _snippet(origin: Row) -> str:
 def _op_of(origin: Row) -> str:
     op = f"{origin['op']} in {origin['node']}" if origin.get("node") else origin["op"]
     if origin["phase"] == "input":
-        op = {"watch": f"watched as {origin.get('name')}"}.get(op, op if "empty" in op else "input")
+        op = {"watch": f"watched as {origin.get('name')}"}.get(
+            op, "input" if op in _INPUT_OPS else op
+        )
     module = ".".join(dict.fromkeys(filter(None, (origin.get("model"), origin.get("module")))))
     via = origin.get("via") if origin.get("via") not in (op, module) else None
     inside = f"{module} ({via})" if module and via else module or via

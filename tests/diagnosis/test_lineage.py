@@ -85,6 +85,26 @@ def test_an_overwrite_cleans_a_value(learn):
     """).assert_origin(step=1, op="log_")
 
 
+def test_a_rank_that_is_sent_a_nan_is_not_blamed_for_it(train):
+    result = train("""
+        import os, torch.distributed as dist
+        def work(rank):
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/group", rank=rank, world_size=2)
+            model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            (model(torch.ones(2)).square() * (1 - rank)).sqrt().backward()  # ORIGIN
+            if rank == 1:
+                dist.barrier()  # so that rank 0 is harmed first
+            optimizer.step()
+            if rank == 0:
+                dist.barrier()
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    """)
+    result.assert_origin(rank=1, phase="backward")
+    assert "NaN arrived from another process, through allreduce" in result.stderr
+
+
 def test_saving_a_tensor_does_not_lose_its_origin(learn):
     learn("""
         import gc, io

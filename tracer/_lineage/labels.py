@@ -20,6 +20,7 @@ class Provenance(StrEnum):
     COMPUTED = "computed"
     INPUT = "input"
     UNINITIALISED = "uninitialised"
+    RECEIVED = "received"  # through a collective
     SCALAR = "scalar"  # a Python number that was already non-finite
     DELIBERATE = "deliberate"  # an infinity that the program wrote on purpose
 

@@ -78,7 +78,9 @@ class Reader:
         storage = dense.untyped_storage()
         allocation = self._probe.allocation(dense)
         if allocation and storage.resizable():  # else NumPy shares it, and may have written it
-            return self._explain(dense, stats, mask, site, allocation, Provenance.UNINITIALISED)
+            is_empty = "empty" in str(allocation.site.op)
+            provenance = Provenance.UNINITIALISED if is_empty else Provenance.RECEIVED
+            return self._explain(dense, stats, mask, site, allocation, provenance)
         owner, made = note_on(dense, _UNSCANNED_SINCE) or (None, None)
         made = made if owner is self._owner else None
         return self._explain(dense, stats, mask, site, made, Provenance.INPUT)

@@ -184,7 +184,6 @@ struct Call {
 
   void clear() { args.clear(), read.clear(), written.clear(), overwritten.reset(); }
 
- private:
   // A Python number arrives wrapped in a tensor, and is not one.
   template <class Visit>
   static void for_tensors(const c10::IValue& value, Visit visit) {
@@ -199,6 +198,7 @@ struct Call {
     for (const c10::IValue& one : value.toListRef()) visit_one(one, item++);
   }
 
+ private:
   void collect(const c10::IValue& value, int position, std::vector<Argument>& into) const {
     for_tensors(value, [&](const at::Tensor& tensor, int item) {
       into.push_back({&tensor, position, op->per_item ? item : -1});

@@ -237,10 +237,21 @@ inline void end_op(Thread& thread, const at::RecordFunction& function) {
   if (state->ring.is_backed_up()) with_python([] { state->python.attr("settle")(); });
 }
 
-// A collective writes later, and unseen.
 inline void distrust() {
   const Lock lock(state->mutex);
   state->trusted_since = state->ring.position();
+}
+
+inline void note_collective(const Op& op, c10::ArrayRef<const c10::IValue> inputs) {
+  const uint32_t site = input_site(site_here(op, running_node()), &op);
+  distrust();
+  const Lock lock(state->mutex);
+  for (const c10::IValue& input : inputs) {
+    Call::for_tensors(input, [&](const at::Tensor& tensor, int) {
+      if (!is_ordinary(tensor)) return;
+      state->storages.of(tensor).allocation = {site, state->step, state->ring.position()};
+    });
+  }
 }
 
 // Torch boxes the arguments of every inner op for a callback that then ignores them. Where there
@@ -263,7 +274,7 @@ inline void begin_op(Thread& thread, const at::RecordFunction& function) {
   if (keys.excluded_.has(c10::DispatchKey::Python)) return;
   const Op* const op = find_op(function);
   if (!op || op->role == Role::composite || op->role == Role::ignore) return;
-  if (op->role == Role::collective) return distrust();
+  if (op->role == Role::collective) return note_collective(*op, function.inputs());
   if (function.inputs().size() != op->argument_count) return;
   Call& call = thread.call;
   const Handling handling = call.start(*op, function.inputs(), keys);

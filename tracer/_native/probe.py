@@ -15,14 +15,14 @@ from nandbg.tracer import _stats
 from nandbg.tracer._frames import Place, places_from
 from nandbg.tracer._lineage.operands import Operands
 from nandbg.tracer._names import NO_MODULE, ModuleName, Names
-from nandbg.tracer._ops import COLLECTIVES, Call, Op, describe
+from nandbg.tracer._ops import Call, Op, describe
 from nandbg.tracer._patches import hidden_from_compiler
 from nandbg.tracer._probe import Allocation, Measure, Probe, T, measure_of
 from nandbg.tracer._recorder import Recorder
 from nandbg.tracer._sites import Site, Sites
 from nandbg.tracer._stats import Stats
 
-_COMPOSITE, _COLLECTIVE = 5, 6  # the roles that state.h adds
+_COMPOSITE = 6  # the role that state.h adds
 _MAX_STACKS = 30_000
 _COPIED = ("reads", "writes", "fresh", "per_item", "risky_in_place")
 
@@ -84,12 +84,11 @@ class NativeProbe(Probe):
             overload._schema.arguments,
         )
         self._ops[number] = op
-        role = _COMPOSITE if _only_decomposes(overload) else int(op.role)
         return {
             **{field: getattr(op, field) for field in _COPIED},
             "number": number,
             "argument_count": len(declared),
-            "role": _COLLECTIVE if namespace in COLLECTIVES else role,
+            "role": _COMPOSITE if _only_decomposes(overload) else int(op.role),
             "dtypes": [i for i, one in enumerate(declared) if "ScalarType" in str(one.real_type)],
             "source": -1 if op.source is None else op.source,
             "writes_if": -1 if op.writes_if is None else op.writes_if,

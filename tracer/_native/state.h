@@ -36,8 +36,8 @@ class Mutex {
 };
 using Lock = std::lock_guard<Mutex>;
 
-// tracer/_ops.py's Role, and two that only this probe needs.
-enum class Role { ignore, view, allocate, adopt, compute, composite, collective };
+// tracer/_ops.py's Role, and one that only this probe needs.
+enum class Role { ignore, view, allocate, adopt, compute, collective, composite };
 
 // tracer/_ops.py's Op. Arguments are given by their position in the schema.
 struct Op {
