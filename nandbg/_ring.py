@@ -6,9 +6,11 @@ everything later refers to the earlier ones. Positions only grow; a head is publ
 the bytes that it covers.
 """
 
+import contextlib
 import fcntl
 import mmap
 import os
+import sys
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +22,7 @@ from nandbg._errors import NandbgError
 _MAGIC = int.from_bytes(b"NANDBG\x00\x01", "little")
 HEADER_BYTES = 16384
 _IDENTITY_OFFSET = 256
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE
 _BATCH_RECORDS = 2**17
 
 # Indices of the header's 64-bit words.
@@ -95,6 +98,12 @@ class Ring:
             self.identity = dict(msgpack.unpackb(self.memory[_IDENTITY_OFFSET:end]))
         except (ValueError, TypeError, msgpack.UnpackException):
             raise BadRing(f"{self.path} has a damaged header") from None
+
+    def prefault(self) -> None:
+        """One call now, instead of a page fault for every 42 records of the first lap."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # before Linux 5.14
+                self.memory.madvise(_POPULATE_WRITE, 0, self._events_offset)
 
     def release(self) -> None:
         """Give up the lock. The mapping stays, since another thread may still be in an op."""

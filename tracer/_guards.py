@@ -29,6 +29,11 @@ class Guards:
         self._scrubs, self._last_scrub = 0, -1
         self._skips: deque[bool] = deque(maxlen=_SKIP_WINDOW)
 
+    @property
+    def is_waiting(self) -> bool:
+        """To see what becomes of non-finite gradients."""
+        return bool(self._bad)
+
     def before_backward(self) -> None:
         self._passes += 1
 

@@ -12,6 +12,7 @@ from nandbg._records import INLINE_INPUTS, Kind, pack_continuations, pack_value
 from nandbg._ring import HELD, RESERVED
 from nandbg.tracer import _stats
 from nandbg.tracer._cache import Cache
+from nandbg.tracer._deferred.slots import DTYPES
 from nandbg.tracer._frames import places_from
 from nandbg.tracer._host_scan import quick_scan
 from nandbg.tracer._lineage.operands import Operands
@@ -23,7 +24,7 @@ from nandbg.tracer._probe import Allocation, Measure, Probe, measure_of
 from nandbg.tracer._python_graph import Graph, Node
 from nandbg.tracer._recorder import Recorder
 from nandbg.tracer._sites import ENGINE, Site, Sites
-from nandbg.tracer._stats import PLAIN, Stats
+from nandbg.tracer._stats import EMPTY, PLAIN, Stats
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _STRIDED, _VALUE = torch.strided, int(Kind.VALUE)
@@ -155,6 +156,8 @@ class PythonProbe(Probe):
         return _stats.scan(dense) if quick is None else Stats(*quick)
 
     def defer(self, dense: Tensor) -> Stats:
+        if dense.dtype not in DTYPES or not dense.numel():
+            return EMPTY
         with self._lock:
             taken = self.ring.header[HELD]
             self.ring.header[HELD] = taken + 1

@@ -84,10 +84,13 @@ class Steps:
             self._damage.loss(label, site, loss)
 
     def after_backward(self, leaves: list[Tensor]) -> None:
-        readings = Readings(self._probe, leaves, gradients=True)
-        site = self._probe.sites.here("backward", "backward")
+        probe, readings = self._probe, Readings(self._probe, leaves, gradients=True)
         if self._is_renumbered and not self._has_optimizer:
             self._step.leaves.update({id(leaf): leaf for leaf in leaves})
+        if not (probe.deferred.is_in_use or self.guards.is_waiting or readings.bad()):
+            self._keep_raw(readings)
+            return
+        site = probe.sites.here("backward", "backward")
 
         def judge() -> None:
             self._keep_raw(readings)
@@ -135,8 +138,7 @@ class Steps:
                 if optimizer.param_groups
                 else None
             )
-            self._record(_parameters_of(optimizer), site, rate)
-            self._later(lambda: self._damage.optimizer_state(optimizer, site))
+            self._record(_parameters_of(optimizer), site, rate, optimizer)
         self._end_step()
         if not self._is_renumbered:
             self._probe.set_step(self.finished)
@@ -163,7 +165,7 @@ class Steps:
             parameters: list[Tensor] = [
                 one for one in leaves if isinstance(one, torch.nn.Parameter)
             ]
-            self._record(parameters or leaves, self._probe.sites.here("step"), None)
+            self._record(parameters or leaves, self._probe.sites.here("step"), None, None)
             self._end_step()
             self._probe.deferred.settle()
         self._has_optimizer = False
@@ -172,7 +174,11 @@ class Steps:
         self._damage.running_statistic(label, site)
 
     def _record(
-        self, parameters: list[Tensor], site: Site, rate: Callable[[], float] | None
+        self,
+        parameters: list[Tensor],
+        site: Site,
+        rate: Callable[[], float] | None,
+        optimizer: Optimizer | None,
     ) -> None:
         probe, step, raw, now = self._probe, self._step, self._raw, time.time()
         trained = [p for p in parameters if id(p) in step.applied or p.grad is not None]
@@ -200,6 +206,8 @@ class Steps:
                 b"".join([*records, pack_step(Kind.STEP, flags, site.id, number, *figures)])
             )
             self._damage.weights(parameters, bool(weights.bad()), site, step.loss, learning_rate)
+            if optimizer is not None:
+                self._damage.optimizer_state(optimizer, site)
             self._trends.after_step(site)
 
         self._later(write)

@@ -43,9 +43,7 @@ class Backlog:
 
     @property
     def is_in_use(self) -> bool:
-        return bool(self._fetches) or (
-            hasattr(self._probe, "ring") and self._probe.ring.header[HELD] > 0
-        )
+        return self._probe.slots.is_in_use or bool(self._fetches)
 
     # Queueing
 
@@ -117,8 +115,10 @@ class Backlog:
 
     def settle(self) -> None:
         """Wait for the devices, complete the records, and run what was waiting for them."""
+        if not self.is_in_use:
+            return
         with self._lock:
-            if self.is_in_use and not self._is_settling:
+            if not self._is_settling:
                 self._is_settling, step = True, self._probe.step
                 try:
                     self._settle()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nandbg._records import UNKNOWN_COUNT
-from nandbg.tracer._stats import EMPTY, Stats
+from nandbg.tracer._stats import Stats
 
 SLOTS, _SLOT_BYTES = 2**18, 16
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -33,6 +33,7 @@ class Fetch:
 class Slots:
     def __init__(self) -> None:
         self.host_reads = 0
+        self.is_in_use = False
         self._buffers: dict[torch.device, tuple[int, Tensor]] = {}
         self._lock = threading.Lock()
 
@@ -42,12 +43,11 @@ class Slots:
             if device not in self._buffers:
                 memory = torch.empty(SLOTS * _SLOT_BYTES, dtype=torch.uint8, device=device)
                 self._buffers[device] = (len(self._buffers), memory)
+                self.is_in_use = True
             return self._buffers[device]
 
     def fill(self, dense: Tensor, taken: int) -> Stats:
         """Queue one aminmax on the current stream, which has just computed the tensor."""
-        if dense.dtype not in DTYPES or not dense.numel():
-            return EMPTY
         (number, memory), slot = self.buffer(dense.device), taken % SLOTS
         typed, per_slot = memory.view(dense.dtype), _SLOT_BYTES // dense.element_size()
         ends = (typed[slot * per_slot], typed[slot * per_slot + per_slot // 2])

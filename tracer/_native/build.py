@@ -157,7 +157,7 @@ def _flags() -> list[str]:
     include = _TORCH / "include"
     folders = (include, Path(sys.prefix, "include"), sysconfig.get_path("include"))
     return [
-        *("-std=c++20", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
+        *("-std=c++20", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-w"),
         "-DNDEBUG",  # RecordFunction's layout depends on it
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-I{folder}" for folder in folders),

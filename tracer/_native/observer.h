@@ -28,7 +28,13 @@ struct Thread {
   bool needs_python = false;
   PyObject* earlier = nullptr;  // what Python kept of the operands that the op overwrites
 };
-inline thread_local Thread this_thread;
+
+inline Thread& this_thread() {
+  static thread_local Thread* known = nullptr;  // a plain pointer needs no guard on each use
+  if (known) return *known;
+  static thread_local Thread thread;
+  return *(known = &thread);
+}
 
 inline Site site_here(const Op& op, Node node) {
   const Stack stack = current_stack(state->module_call);
@@ -327,7 +333,7 @@ void guarded(Action action) {
 }
 
 inline std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& function) {
-  Thread& thread = this_thread;
+  Thread& thread = this_thread();
   if (thread.running) {
     ++thread.inner_ops;
   } else if (state->recording.load(std::memory_order_relaxed)) {
@@ -337,7 +343,7 @@ inline std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& f
 }
 
 inline void on_end(const at::RecordFunction& function, at::ObserverContext*) {
-  Thread& thread = this_thread;
+  Thread& thread = this_thread();
   if (thread.running != &function) return;
   const int inner_ops = thread.inner_ops;
   if (state->recording && thread.owner == state) guarded([&] { end_op(thread, function); });
