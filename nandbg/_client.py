@@ -132,7 +132,7 @@ class Client:
         self._last_request += 1
         message = _wire.encode(type, request=self._last_request, **fields)
         with contextlib.suppress(zmq.Again):  # shows as a reply that never comes
-            self._socket.send(message, zmq.NOBLOCK, copy=False)
+            self._socket.send(message, zmq.NOBLOCK)  # pyzmq cannot do copy=False at exit
 
 
 def _checked(reply: _wire.Message) -> _wire.Message:

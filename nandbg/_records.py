@@ -52,7 +52,8 @@ PARAMETER = _layout(("weight", "(3,)<f8"), ("grad", "(3,)<f8"), ("clipped", "(3,
 STEP = _layout(("loss", "<f8"), ("learning_rate", "<f8"), ("time", "<f8"))
 SKIPPED, HAS_LOSS, HAS_LEARNING_RATE = 1, 2, 4
 
-pack_value = struct.Struct("<BBHIIIqII4d4Q").pack
+_VALUE = struct.Struct("<BBHIIIqII4d4Q")
+pack_value, pack_value_into = _VALUE.pack, _VALUE.pack_into
 pack_node = struct.Struct("<BBHIIIqQ32x4Q").pack
 pack_parameter = struct.Struct("<B3xI8xq9d").pack
 pack_step = struct.Struct("<BB2xI8xq3d48x").pack

@@ -22,6 +22,8 @@ _modes_on_stack = torch._C._len_torch_dispatch_stack
 _set_excluded = torch._C._SetExcludeDispatchKeyGuard
 _CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
 _NEVER_CONJUGATE = frozenset(("mm", "addmm", "sum", "mean"))  # common enough to matter
+_IGNORE, _VIEW = Role.IGNORE, Role.VIEW  # looking them up costs as much as a call
+_ITEM = torch.ops.aten._local_scalar_dense.default
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _ops: dict[int, Op] = {}  # by id(), since an overload hashes itself in Python
 T = TypeVar("T")
@@ -75,26 +77,30 @@ class Mode(TorchDispatchMode):
     ) -> Any:
         probe, kwargs = self._probe, kwargs or {}
         # A mode below this one is the compiler's or the exporter's, and its tensors are fake.
-        if not probe.recording or not isinstance(func, OpOverload) or _modes_on_stack():
+        op = _ops.get(id(func))
+        if not (probe.recording and (op or isinstance(func, OpOverload))) or _modes_on_stack():
             return _run(func, args, kwargs)
         if types and any(map(has_own_dispatch, types)):
             return NotImplemented  # the subclass runs, and its ops on plain tensors come here
-        op = writers = None
+        writers = None
         try:
-            op = _ops.get(id(func)) or _ops.setdefault(id(func), describe(func))
-            if op.is_simple and not (probe.defers_cpu or _has_function_mode()):
+            op = op or _ops.setdefault(id(func), describe(func))
+            if (op.is_simple or func is _ITEM) and not (probe.defers_cpu or _has_function_mode()):
                 writers = probe.begin_ordinary(op, args)
         except Exception as error:
             probe.fail(error)
-        if op is None or op.role is Role.IGNORE:
+        if op is None or op.role is _IGNORE:
             return _run(func, args, kwargs)
         caller = sys._getframe().f_back
-        if op.role is Role.VIEW and not op.may_copy:
+        if op.role is _VIEW and not op.may_copy:
             if probe.graph.has_new_nodes():
                 self._guarded(probe.view, op, caller)
             return func._op(*args, **kwargs)
         if writers is None:
             return self._in_full(op, args, kwargs, caller)
+        if func is _ITEM:  # it writes nothing, so a finite number leaves no record
+            number = func._op(*args)
+            return number if number - number == 0 else self._in_full(op, args, kwargs, caller)
         is_real = op.elementwise or op.name in _NEVER_CONJUGATE
         try:
             result = func._op(*args, **kwargs) if is_real else _run(func, args, kwargs)

@@ -78,6 +78,7 @@ class Op:
     writes_if: int | None  # the flag without which nothing is written
     may_copy: bool  # a view op that copies when it has to, such as reshape
     risky_in_place: bool
+    is_like_its_operands: bool  # its output has their device and layout
     is_simple: bool  # it reads a few positional tensors, and writes and returns one
 
 
@@ -116,6 +117,7 @@ def describe(overload: Any) -> Op:
         writes_if=arguments.index("training") if name in _BATCH_NORMS else None,
         may_copy=role is Role.VIEW and _is_composite(overload),
         risky_in_place=name in _RISKY_IN_PLACE,
+        is_like_its_operands=_is_elementwise(name) and name not in ("_to_copy", "to", "copy_"),
         is_simple=role is Role.COMPUTE
         and (len(schema.returns), len(results), len(fresh) + len(writes), source) == (1, 1, 1, None)
         and 0 < len(tensors) <= INLINE_INPUTS

@@ -59,9 +59,6 @@ class Probe(ABC):
     def set_step(self, step: int) -> None:
         self.step = step
 
-    def end_step(self) -> None:  # noqa: B027  # only a probe that caches statistics needs it
-        """The weights have been measured, and anything may write to them from here on."""
-
     def set_recording(self, recording: bool) -> None:
         self.recording = recording
 
@@ -89,6 +86,10 @@ class Probe(ABC):
 
     @abstractmethod
     def stop(self) -> None: ...
+
+    @abstractmethod
+    def end_step(self) -> None:
+        """The weights have been measured, and anything may write to them from here on."""
 
     @abstractmethod
     def position(self) -> int:

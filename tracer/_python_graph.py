@@ -66,7 +66,7 @@ class Graph:
         return _next_sequence() != self._thread().next_sequence
 
     def made_by(self, site: Site, record: int, is_write: bool = False) -> None:
-        thread, end = self._thread(), _next_sequence()
+        thread, end = getattr(self._local, "thread", None) or self._thread(), _next_sequence()
         if end != thread.next_sequence:
             for number in range(max(thread.next_sequence, end - _REMEMBERED), end):
                 thread.makers[number % _REMEMBERED] = (number, (site, record), thread.last_write)

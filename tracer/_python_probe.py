@@ -1,5 +1,6 @@
 """The Python probe: a dispatch mode, with what it knows kept on the storages themselves."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -8,13 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nandbg._records import INLINE_INPUTS, Kind, pack_continuations, pack_value
-from nandbg._ring import HELD, RESERVED
+from nandbg._records import (
+    INLINE_INPUTS,
+    SIZE,
+    Kind,
+    pack_continuations,
+    pack_value,
+    pack_value_into,
+)
+from nandbg._ring import HEAD, HEADER_BYTES, HELD, RESERVED
 from nandbg.tracer import _stats
 from nandbg.tracer._cache import Cache
 from nandbg.tracer._deferred.slots import DTYPES
 from nandbg.tracer._frames import places_from
-from nandbg.tracer._host_scan import quick_scan
+from nandbg.tracer._host_scan import quick_scan, scanner
 from nandbg.tracer._lineage.operands import Operands
 from nandbg.tracer._mode import Mode
 from nandbg.tracer._names import NO_MODULE, Names
@@ -29,16 +37,20 @@ from nandbg.tracer._stats import EMPTY, PLAIN, Stats
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _STRIDED, _VALUE = torch.strided, int(Kind.VALUE)
 _NO_INPUTS = (0,) * INLINE_INPUTS
+_PADDING = [_NO_INPUTS[used:] for used in range(INLINE_INPUTS + 1)]
+_NUMBERS = (int, float, bool)
+_running_node = torch._C._current_autograd_node
 
 
 class _State:
-    __slots__ = ("allocation", "is_ordinary", "marked", "owner", "writer")
+    __slots__ = ("allocation", "marked", "norm", "ordinary_for", "owner", "writer")
 
     def __init__(self, owner: object) -> None:
         self.owner = owner
         self.writer = 0
         self.marked = False
-        self.is_ordinary = False  # it has a writer, and can be scanned at once
+        self.ordinary_for: object = None  # the owner, if it has a writer and can be scanned at once
+        self.norm: tuple[object, float] | None = None  # the last write's shape and dtype, and norm
         self.allocation: Allocation | None = None
 
 
@@ -51,9 +63,10 @@ class PythonProbe(Probe):
         self.graph = Graph(self)
         self._recorder = Recorder(self)
         self._site_cache: Cache[tuple[object, ...], tuple[Site, object]] = Cache()
-        self._layouts: Cache[object, int] = Cache()  # of tensors on the CPU
+        self._layouts: Cache[object, tuple[int, Callable[..., Any]]] = Cache()  # with their scanner
         self._owner = object()  # tells this probe's states from those of an earlier install()
         self._lock = threading.RLock()
+        self._trusted_since: float = math.inf
 
     def start(self) -> None:
         self._mode.start()
@@ -63,48 +76,66 @@ class PythonProbe(Probe):
 
     # Called by the mode
 
-    def begin_ordinary(self, op: Op, args: Sequence[Any]) -> list[int] | None:
+    def begin_ordinary(self, op: Op, args: Sequence[Any]) -> tuple[int, ...] | None:
         """The writers of an op's operands, if they are all known, finite and in host memory.
 
-        Most ops are like that, and this and `end_ordinary` record them in half the time.
+        Most ops are like that. This and `end_ordinary` record them in half the time, by repeating
+        inline what `_state`, `write` and the ring do.
         """
-        writers, owner = [], self._owner
+        writers: tuple[int, ...] = ()
+        owner = self._owner
         for position in op.tensors:
             tensor: Any = args[position] if position < len(args) else None
             if type(tensor) not in PLAIN:
-                if tensor is None or type(tensor) in (int, float, bool):
+                if tensor is None or type(tensor) in _NUMBERS:
                     continue
                 return None
-            state = tensor.layout is _STRIDED and tensor.untyped_storage().__dict__.get("_nandbg")
-            if not (state and state.is_ordinary and state.owner is owner) or state.marked:
+            try:
+                storage = tensor.untyped_storage()
+                state = storage._nandbg
+            except (AttributeError, RuntimeError):  # it is new, or sparse
                 return None
-            if position in op.writes and not tensor.untyped_storage().resizable():
+            if state.marked or state.ordinary_for is not owner:
+                return None
+            if position in op.writes and not storage.resizable():
                 return None
             if position in op.reads:
-                writers.append(state.writer)
+                writers += (state.writer,)
         return writers
 
     def end_ordinary(
-        self, op: Op, tensor: Tensor, writers: list[int], frame: FrameType | None
+        self, op: Op, tensor: Tensor, writers: tuple[int, ...], frame: FrameType | None
     ) -> Site | None:
         """Returns the site if the output turns out to need `end` after all."""
-        node = self.graph.running()
+        node = self.graph.running() if _running_node() else None
         site = self._site(op, frame, node)
-        is_dense = op.elementwise or (type(tensor) in PLAIN and tensor.layout is _STRIDED)
-        stats = quick_scan(tensor) if is_dense else None
-        if stats is None:
+        if not (op.is_like_its_operands or _is_dense_in_host_memory(tensor)):
             return site
-        key, ring = (tensor.shape, tensor.dtype), self.ring
-        layout = self._layouts.get(key) or self._layouts.put(key, self.sites.layout(tensor))
+        key = (tensor.shape, tensor.dtype)
+        layout, scan = self._layouts.get(key) or self._layouts.put(
+            key, (self.sites.layout(tensor), scanner(tensor.numel(), tensor.dtype))
+        )
+        if (stats := scan(tensor)) is None:
+            return site
+        ring = self.ring
+        header = ring.header
+        writers += _PADDING[len(writers)]
         with self._lock:
-            link = ring.header[RESERVED] - node.record if node and node.record and site.node else 0
-            head = (_VALUE, 0, 0, site.id, layout, link, self.step)
-            record = ring.append_records(pack_value(*head, *stats, *(*writers, 0, 0, 0, 0)[:4]))
-        state = self._state(tensor)
-        state.writer, state.is_ordinary = record, True
+            record = header[RESERVED]
+            header[RESERVED] = record + 1
+            link = record - node.record if node and node.record and site.node else 0
+            at = HEADER_BYTES + record % ring.slots * SIZE
+            head = (ring.memory, at, _VALUE, 0, 0, site.id, layout, link, self.step)
+            pack_value_into(*head + stats + writers)
+            if not header[HELD]:
+                header[HEAD] = record + 1
+        state = note_on(tensor, "_nandbg")
+        if state is None or state.owner is not self._owner:
+            set_note(tensor, "_nandbg", state := _State(self._owner))
         if state.allocation:
             self.set_writer(tensor, record)
-        self.graph.made_by(site, record, is_write=bool(op.writes))
+        state.writer, state.ordinary_for, state.norm = record, self._owner, (key, stats[5])
+        self.graph.made_by(site, record, bool(op.writes))
         return None
 
     def view(self, op: Op, frame: FrameType | None) -> None:
@@ -193,7 +224,8 @@ class PythonProbe(Probe):
 
     def set_writer(self, dense: Tensor, record: int, whole: bool = True) -> None:
         state = self._state(dense)
-        state.writer, state.is_ordinary = record, not self.is_deferred(dense)
+        state.writer, state.norm = record, None
+        state.ordinary_for = None if self.is_deferred(dense) else self._owner
         if state.allocation and whole and dense.nbytes >= dense.untyped_storage().nbytes():
             state.allocation = None
 
@@ -207,10 +239,33 @@ class PythonProbe(Probe):
         return self._state(dense).allocation
 
     def set_allocation(self, dense: Tensor, allocation: Allocation) -> None:
-        self._state(dense).allocation = allocation
+        state = self._state(dense)
+        state.allocation, state.norm = allocation, None
 
     def measure(self, tensors: list[Tensor], gradients: bool) -> list[Measure | None]:
-        return [measure_of(self, tensor.grad if gradients else tensor) for tensor in tensors]
+        measured = [tensor.grad for tensor in tensors] if gradients else tensors
+        return [self._trusted(tensor) or measure_of(self, tensor) for tensor in measured]
+
+    def _trusted(self, tensor: Tensor | None) -> Measure | None:
+        """A tensor that an op has written whole in this step is not scanned again."""
+        if tensor is None or type(tensor) not in PLAIN or tensor.layout is not _STRIDED:
+            return None
+        storage = tensor.untyped_storage()
+        state = storage.__dict__.get("_nandbg")
+        if not (state and state.norm and state.owner is self._owner):
+            return None
+        is_whole = (
+            state.norm[0] == (tensor.shape, tensor.dtype) and tensor.nbytes == storage.nbytes()
+        )
+        is_current = state.writer >= self._trusted_since and storage.resizable()
+        return (state.norm[1], 0, 0) if is_whole and is_current else None
+
+    def end_step(self) -> None:
+        self._trusted_since = self.position() if self.recording else math.inf
+
+    def set_recording(self, recording: bool) -> None:
+        super().set_recording(recording)
+        self._trusted_since = math.inf  # until the next step: ops go unseen while it is off
 
     def begin_backward(self, roots: Sequence[Any]) -> tuple[object, list[Tensor]]:
         nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
@@ -218,3 +273,8 @@ class PythonProbe(Probe):
 
     def end_backward(self, token: object) -> None:
         self.graph.forget(token)
+
+
+def _is_dense_in_host_memory(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in PLAIN and tensor.layout is _STRIDED and not tensor.is_nested
+    return is_dense and tensor.is_cpu and not tensor.is_neg()

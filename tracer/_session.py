@@ -123,9 +123,8 @@ class Session:
             return
         if self._journal.is_open:
             self._probe.guarded(self._steps.finish)
-            for _ in range(
-                2
-            ):  # the first writes the last step's records, and the second ships them
+            # The first writes the last step's records, and the second ships them.
+            for _ in range(2):
                 self._probe.guarded(self._probe.deferred.settle)
             self._findings.act(may_interrupt=False)
         self._switch_off()
