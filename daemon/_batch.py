@@ -5,10 +5,17 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from nandbg import _records
-from nandbg._store import is_run_id
+from nandbg._store import Store, is_run_id
 from nandbg._wire import BadMessage, Message, field
 
 MAX_POSITION = 10**12
+
+
+def run_named_in(fields: Message, store: Store) -> str:
+    """Launches on several machines each propose an id for their job's run."""
+    if not is_run_id(run := fields.get("run")):
+        raise BadMessage("a message has a malformed run id")
+    return store.run_of_job(field(fields, "job", str), str(run)) if fields.get("job") else str(run)
 
 
 @dataclass(frozen=True)
@@ -24,10 +31,10 @@ class Batch:
     ended: bool
 
     @classmethod
-    def parse(cls, message: Message) -> Self:
+    def parse(cls, message: Message, store: Store) -> Self:
         process = field(message, "process", dict)
         batch = cls(
-            run=field(process, "run", str),
+            run=run_named_in(process, store),
             uid=field(process, "uid", str),
             process=process,
             first_record=field(message, "first_record", int),
@@ -39,9 +46,8 @@ class Batch:
         )
         field(process, "name", str)
         field(process, "started", float)
-        # Both become parts of file names.
-        if not is_run_id(batch.run) or not re.fullmatch(r"\w{1,64}", batch.uid):
-            raise BadMessage("a batch has a malformed run or process id")
+        if not re.fullmatch(r"\w{1,64}", batch.uid):  # it becomes part of a file name
+            raise BadMessage("a batch has a malformed process id")
         if len(batch.records) % _records.SIZE:
             raise BadMessage("a batch holds part of a record")
         positions = (batch.first_record, batch.first_event, batch.lost_events)

@@ -12,8 +12,10 @@ from nandbg._wire import BadMessage
 _TABLES = (
     *("frames", "sites", "layouts", "parameters"),
     *("incidents", "warnings", "causes", "births", "operands", "fates"),
+    *("handoffs", "unwatched"),
 )
-_PROCESS_FIELDS = ("rank", "failure")  # what a process may learn about itself after it starts
+# What a process may learn about itself after it starts.
+_PROCESS_FIELDS = ("rank", "world_size", "role", "budget", "failure")
 
 
 class EventLoader:

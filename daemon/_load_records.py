@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nandbg import _records
-from nandbg._records import INLINE_INPUTS, SOME, UNKNOWN_COUNT, Kind
+from nandbg._records import COUNTERS, INLINE_INPUTS, SOME, UNKNOWN_COUNT, Kind
 
 Records = NDArray[np.void]
 Ids = NDArray[np.int64]
@@ -108,7 +108,7 @@ def _steps(rows: Records, ids: Ids) -> Columns:
     return {
         "id": ids,
         "site_id": rows["site"],
-        **{name: rows[name] for name in ("step", "loss", "learning_rate", "time")},
+        **{name: rows[name] for name in ("step", "loss", "learning_rate", "time", *COUNTERS)},
         "skipped": _flag(rows, _records.SKIPPED),
         "_has_loss": _flag(rows, _records.HAS_LOSS),
         "_has_rate": _flag(rows, _records.HAS_LEARNING_RATE),

@@ -4,20 +4,31 @@ import socket
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import duckdb
+import zmq
 
 from nandbg import _wire
 from nandbg._database import run_read_only
 from nandbg._errors import NandbgError
+from nandbg._sql import Query
 from nandbg.daemon._trace import Trace
 
 MAX_RUNNING = 16
 
 
+class Peer(NamedTuple):
+    socket: zmq.Socket[bytes]
+    identity: bytes
+
+    def send(self, reply: bytes) -> None:
+        self.socket.send_multipart([self.identity, reply])
+
+
 @dataclass
 class _Query:
-    peer: bytes
+    peer: Peer
     request: int
     trace: Trace
     cursor: duckdb.DuckDBPyConnection
@@ -32,18 +43,20 @@ class Queries:
         self._woken.setblocking(False)
         self.wakeup = self._woken.fileno()  # readable when a query has finished
 
-    def start(self, peer: bytes, trace: Trace, message: _wire.Message) -> None:
-        statement = _wire.field(message, "statement", str)
-        parameters = _wire.field(message, "parameters", list)
+    def start(self, peer: Peer, trace: Trace, message: _wire.Message) -> None:
+        trial = None if message.get("trial") is None else _wire.field(message, "trial", str)
+        sql = Query(
+            _wire.field(message, "statement", str), _wire.field(message, "parameters", list), trial
+        )
         if len(self._running) >= MAX_RUNNING:
             raise NandbgError(f"the daemon is running {MAX_RUNNING} queries. Try again shortly.")
         query = _Query(peer, message["request"], trace, trace.cursor())
         self._running.append(query)
-        threading.Thread(target=self._run, args=(query, statement, parameters), daemon=True).start()
+        threading.Thread(target=self._run, args=(query, sql), daemon=True).start()
 
-    def _run(self, query: _Query, statement: str, parameters: list[object]) -> None:
+    def _run(self, query: _Query, sql: Query) -> None:
         try:
-            rows = run_read_only(query.cursor, statement, parameters)
+            rows = run_read_only(query.cursor, sql)
             query.reply = _wire.encode(
                 "reply", request=query.request, columns=rows.columns, rows=rows.rows
             )
@@ -53,7 +66,7 @@ class Queries:
             query.done.set()
             self._wake.send(b".")
 
-    def finished(self) -> Iterator[tuple[bytes, bytes]]:
+    def finished(self) -> Iterator[tuple[Peer, bytes]]:
         """Each finished query's peer and reply."""
         try:
             self._woken.recv(4096)
@@ -64,10 +77,13 @@ class Queries:
             query.cursor.close()
             yield query.peer, query.reply
 
-    def cancel(self, peer: bytes) -> None:
+    def cancel(self, peer: Peer) -> None:
         for query in self._running:
             if query.peer == peer and not query.done.is_set():
                 query.cursor.interrupt()
+
+    def is_reading(self, trace: Trace) -> bool:
+        return any(query.trace is trace and not query.done.is_set() for query in self._running)
 
     def abort(self, trace: Trace) -> None:
         """Stop the queries on a trace that is closing. Their clients repeat them on its file."""

@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import IO
 
 import zmq
@@ -13,8 +14,10 @@ import zmq
 from nandbg import __version__, _wire
 from nandbg._client import START_SECONDS, is_listening
 from nandbg._errors import NandbgError
-from nandbg._store import Store
-from nandbg.daemon._queries import Queries
+from nandbg._store import Store, is_run_id
+from nandbg.daemon._batch import run_named_in
+from nandbg.daemon._listener import Listener
+from nandbg.daemon._queries import Peer, Queries
 from nandbg.daemon._traces import Traces
 
 IDLE_SECONDS = 30.0
@@ -29,12 +32,17 @@ def serve(store: Store, *, stay: bool, on_ready: Callable[[], None]) -> None:
     with store.lock.open("a") as lock, zmq.Context() as context:
         if not _win(lock, store):
             return
-        with context.socket(zmq.ROUTER) as socket:
-            socket.linger = 1000  # time for the reply to "stop"
-            socket.maxmsgsize = _wire.MAX_MESSAGE_BYTES
+        with _router(context) as socket, closing(Listener(store, _router(context))) as listener:
             socket.bind(f"ipc://{store.socket()}")
             on_ready()
-            _Server(store, socket, lock, stay).run()
+            _Server(store, socket, listener, lock, stay).run()
+
+
+def _router(context: zmq.Context[zmq.Socket[bytes]]) -> zmq.Socket[bytes]:
+    socket = context.socket(zmq.ROUTER)
+    socket.linger = 1000  # time for the reply to "stop"
+    socket.maxmsgsize = _wire.MAX_MESSAGE_BYTES
+    return socket
 
 
 def _win(lock: IO[str], store: Store) -> bool:
@@ -54,10 +62,13 @@ def _win(lock: IO[str], store: Store) -> bool:
 
 
 class _Server:
-    def __init__(self, store: Store, socket: zmq.Socket[bytes], lock: IO[str], stay: bool) -> None:
-        self._store, self._socket, self._lock, self._stay = store, socket, lock, stay
+    def __init__(
+        self, store: Store, socket: zmq.Socket[bytes], listener: Listener, lock: IO[str], stay: bool
+    ) -> None:
+        self._store, self._lock, self._stay = store, lock, stay
+        self._sockets, self._listener = (socket, listener.socket), listener
         self._queries = Queries()
-        self._traces = Traces(store, before_close=self._queries.abort)
+        self._traces = Traces(store, self._queries)
         self._stopping = False
         self._last_active = time.monotonic()
 
@@ -66,16 +77,17 @@ class _Server:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
         poller = zmq.Poller()
-        poller.register(self._socket, zmq.POLLIN)
-        poller.register(self._queries.wakeup, zmq.POLLIN)
+        for readable in (*self._sockets, self._queries.wakeup):
+            poller.register(readable, zmq.POLLIN)
         next_sweep = 0.0
         try:
             while not self._stopping and self._has_store():
-                if self._socket in dict(poller.poll(int(_SWEEP_SECONDS * 1000))):
-                    peer, *frames = self._socket.recv_multipart()
-                    self._receive(peer, frames[0])
+                ready = dict(poller.poll(int(_SWEEP_SECONDS * 1000)))
+                for socket in filter(ready.get, self._sockets):
+                    identity, *frames = socket.recv_multipart()
+                    self._receive(Peer(socket, identity), frames[0])
                 for peer, reply in self._queries.finished():
-                    self._socket.send_multipart([peer, reply])
+                    peer.send(reply)
                 if time.monotonic() >= next_sweep:
                     self._traces.sweep()
                     next_sweep = time.monotonic() + _SWEEP_SECONDS
@@ -93,7 +105,7 @@ class _Server:
             self._last_active = time.monotonic()
         return not self._stay and time.monotonic() - self._last_active > IDLE_SECONDS
 
-    def _receive(self, peer: bytes, data: bytes) -> None:
+    def _receive(self, peer: Peer, data: bytes) -> None:
         self._last_active = time.monotonic()
         request = None
         try:
@@ -106,14 +118,15 @@ class _Server:
                 log.exception("a message failed")
             reply = _wire.encode_error(request, error)
         if reply:
-            self._socket.send_multipart([peer, reply])
+            peer.send(reply)
 
-    def _handle(self, peer: bytes, message: _wire.Message) -> _wire.Message | None:
+    def _handle(self, peer: Peer, message: _wire.Message) -> _wire.Message | None:
+        is_remote = peer.socket is self._listener.socket
         match message["type"]:
             case "batch":
                 return self._traces.ingest(message)
             case "query":
-                trace = self._traces.for_query(_wire.field(message, "run", str))
+                trace = self._traces.for_query(_wire.field(message, "run", str), reopen=is_remote)
                 self._queries.start(peer, trace, message)
                 return None
             case "cancel":
@@ -124,8 +137,16 @@ class _Server:
                 return {}
             case "status":
                 self._stay |= bool(message.get("stay"))
-                return {"pid": os.getpid(), "runs": self._traces.open_runs()}
-            case "stop":
+                listening, runs = self._listener.addresses, self._traces.open_runs()
+                return {"pid": os.getpid(), "runs": runs, "listening": listening}
+            case "traces":
+                runs = [path.stem for path in self._store.traces() if is_run_id(path.stem)]
+                run = message.get("run") and run_named_in(message, self._store)
+                return {"runs": runs, "run": run}
+            case "listen" if not is_remote:
+                self._listener.listen(_wire.field(message, "address", str))
+                return {}
+            case "stop" if not is_remote:
                 live = self._traces.open_runs()
                 self._traces.close_all()
                 self._stopping = True

@@ -18,7 +18,10 @@ from nandbg.daemon._batch import MAX_POSITION, Batch
 from nandbg.daemon._load_events import EventLoader
 from nandbg.daemon._load_records import load_records
 
-_IDENTITY = ("uid", "host", "pid", "rank", "role", "command", "probe", "python", "torch")
+_IDENTITY = (
+    *("uid", "host", "pid", "rank", "world_size", "role", "trial", "command", "stderr"),
+    *("probe", "python", "torch", "budget"),
+)
 
 
 @dataclass(frozen=True)

@@ -3,28 +3,31 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import duckdb
 
 from nandbg import _wire
+from nandbg._database import open_trace
 from nandbg._errors import NandbgError
 from nandbg._ring import BadRing, Ring, is_abandoned
-from nandbg._store import Store, run_id_of
+from nandbg._store import Store, is_run_id, run_id_of
 from nandbg.daemon._batch import Batch
+from nandbg.daemon._queries import Queries
 from nandbg.daemon._trace import Trace
 
 SILENCE_SECONDS = 60.0  # a tracer sends a batch, if only an empty one, far more often
 _FRESH_SECONDS = 0.25
 _RETRY_SECONDS = 5.0
+_LINGER_SECONDS = 1.0  # one answer takes several queries
 
 log = logging.getLogger("nandbg.daemon")
 
 
 class Traces:
-    def __init__(self, store: Store, before_close: Callable[[Trace], None]) -> None:
-        self._store, self._before_close = store, before_close
+    def __init__(self, store: Store, queries: Queries) -> None:
+        self._store, self._queries = store, queries
+        self._read_remotely: dict[str, float] = {}
         self._open: dict[str, Trace] = {}
         self._last_pulled: dict[str, float] = {}
         self._retry_at: dict[Path, float] = {}
@@ -34,21 +37,32 @@ class Traces:
 
     def ingest(self, message: _wire.Message) -> _wire.Message:
         """Store a shipped batch, and return its acknowledgement."""
-        batch = Batch.parse(message)
-        next_record, next_event = self._store_batch(batch)
+        batch = Batch.parse(message, self._store)
+        next_record, next_event = self._store_batch(batch, killed=message.get("killed") is True)
+        if batch.events:  # a question about harm may follow, and need other processes' evidence
+            self._last_pulled.pop(batch.run, None)
         if batch.ended:
             self._store.ring(batch.run, batch.uid).unlink(missing_ok=True)
             self.sweep()  # closes the file, if this was the run's last process
-        return {"next_record": next_record, "next_event": next_event}
+        return {"run": batch.run, "next_record": next_record, "next_event": next_event}
 
-    def for_query(self, run: str) -> Trace:
-        """The open trace, brought up to date with what its local rings hold."""
+    def for_query(self, run: str, reopen: bool) -> Trace:
+        """The open trace, brought up to date with what its local rings hold.
+
+        A local client reads a finished run from its file. For a remote one, it is reopened.
+        """
+        if not is_run_id(run):
+            raise _wire.RunClosed
+        if reopen:
+            self._read_remotely[run] = time.monotonic()
         if time.monotonic() - self._last_pulled.get(run, 0) > _FRESH_SECONDS:
             for path in self._store.rings(run):
                 with contextlib.suppress(FileNotFoundError, BadRing):
                     self._pull(path)
             self._close_ended()
             self._last_pulled[run] = time.monotonic()
+        if run not in self._open and reopen:
+            self._open[run] = Trace(open_trace(self._store.trace(run), write=True))
         if run not in self._open:
             self._last_pulled.pop(run, None)
             raise _wire.RunClosed
@@ -83,7 +97,7 @@ class Traces:
             # A live ring is read once, since it may fill as fast as it is read.
             while True:
                 fields = ring.batch(*marks)
-                batch = Batch.parse(fields)
+                batch = Batch.parse(fields, self._store)
                 marks = self._store_batch(batch, killed=abandoned and fields["complete"])
                 if fields["complete"] or not abandoned:
                     break
@@ -104,13 +118,21 @@ class Traces:
             if not self._store.rings(run):
                 with contextlib.suppress(duckdb.Error):
                     trace.give_up_on_silent(SILENCE_SECONDS)
-                if not trace.is_running():
+                if not (trace.is_running() or self._is_read_remotely(run)):
                     self._close(run)
+
+    def _is_read_remotely(self, run: str) -> bool:
+        if (last := self._read_remotely.get(run)) is None:
+            return False
+        return time.monotonic() - last < _LINGER_SECONDS or self._queries.is_reading(
+            self._open[run]
+        )
 
     def _close(self, run: str) -> None:
         trace = self._open.pop(run)
         self._last_pulled.pop(run, None)
-        self._before_close(trace)
+        self._read_remotely.pop(run, None)
+        self._queries.abort(trace)
         try:
             trace.close()
         except duckdb.Error as error:

@@ -11,10 +11,13 @@ CREATE TABLE raw.run (format_version INTEGER, written_by VARCHAR, name VARCHAR, 
 
 CREATE TABLE raw.processes (
     process INTEGER, uid VARCHAR, host VARCHAR, pid INTEGER, rank INTEGER, role VARCHAR,
-    command VARCHAR, probe VARCHAR, python VARCHAR, torch VARCHAR,
+    trial VARCHAR, world_size INTEGER, command VARCHAR, probe VARCHAR, python VARCHAR,
+    torch VARCHAR, budget BIGINT,
+    stderr VARCHAR, -- equal for processes whose notices reach the same reader
     started TIMESTAMP, ended TIMESTAMP, state VARCHAR, failure VARCHAR,
     -- Watermarks, committed with the rows that they cover.
-    next_record BIGINT, next_event BIGINT, last_step BIGINT, lost_events BIGINT
+    next_record BIGINT, next_event BIGINT, last_step BIGINT, lost_events BIGINT,
+    thinned_steps BIGINT DEFAULT 0 -- those that no longer have a row in raw.steps
 );
 
 CREATE TABLE raw.gaps (
@@ -47,7 +50,7 @@ CREATE TABLE raw.gradients (
 
 CREATE TABLE raw.steps (
     id BIGINT, step BIGINT, site_id BIGINT, loss DOUBLE, learning_rate DOUBLE, time TIMESTAMP,
-    skipped BOOLEAN
+    skipped BOOLEAN, global_step BIGINT, epoch BIGINT, training_iteration BIGINT, timesteps BIGINT
 );
 
 -- From the evidence ring: what records refer to.
@@ -61,6 +64,7 @@ CREATE TABLE raw.sites (
     model VARCHAR, module VARCHAR, name VARCHAR,
     frame_id BIGINT, -- the source location
     via VARCHAR, -- the library function that the location's line called
+    region VARCHAR, -- the function that torch.compile made it from
     stack_ids BIGINT[] -- innermost first
 );
 CREATE TABLE raw.layouts (id BIGINT, shape BIGINT[], dtype VARCHAR, device VARCHAR);
@@ -77,7 +81,11 @@ CREATE TABLE raw.incidents (
 CREATE TABLE raw.warnings (
     id BIGINT, code VARCHAR, step BIGINT, site_id BIGINT, message VARCHAR, details JSON
 );
--- The births that reached an incident or a warning, each with the path that it took.
+-- A non-finite value on its way to another process. It is numbered with incidents and warnings.
+CREATE TABLE raw.handoffs (
+    id BIGINT, how VARCHAR, step BIGINT, site_id BIGINT, time DOUBLE, digest VARCHAR, dtype VARCHAR
+);
+-- The births that reached an incident, a warning or a handoff, each with its path.
 CREATE TABLE raw.causes (
     finding_id BIGINT, birth_id BIGINT, op_ids BIGINT[], site_ids BIGINT[], steps BIGINT[],
     inferred BOOLEAN[]
@@ -90,3 +98,4 @@ CREATE TABLE raw.births (
 CREATE TABLE raw.operands (birth_id BIGINT, packed_call BLOB, not_kept VARCHAR);
 -- What became of the non-finite values born at a site.
 CREATE TABLE raw.fates (birth_site_id BIGINT, fate VARCHAR, site_id BIGINT);
+CREATE TABLE raw.unwatched (id BIGINT, what VARCHAR);

@@ -1,23 +1,31 @@
 -- The stable interface. docs/sql.md describes every column, and a test holds the two together.
 
+-- `--trial` sets this variable. Without it, as in any other client, the views show every trial.
+CREATE MACRO raw.is_shown(trial) AS
+getvariable('nandbg_trial') IS NULL OR trial = getvariable('nandbg_trial');
+
+CREATE VIEW processes AS
+SELECT process, host, pid, rank, role, trial, command, probe, python, torch, started, ended, state,
+    failure
+FROM raw.processes WHERE raw.is_shown(trial);
+
 CREATE VIEW run AS
 SELECT name, started, format_version, written_by,
     (SELECT CASE WHEN bool_or(state = 'running') THEN 'running'
-                 WHEN arg_min(state, process) = 'killed' THEN 'killed'
-                 ELSE 'finished' END FROM raw.processes) AS state
+                 WHEN first(state ORDER BY role != 'main', process) = 'killed' THEN 'killed'
+                 ELSE 'finished' END FROM processes) AS state,
+    (SELECT coalesce(max(kept + thinned_steps), 0)
+     FROM (SELECT id // 1000000000000 AS process, count(DISTINCT step) AS kept
+           FROM raw.steps GROUP BY 1)
+     JOIN raw.processes USING (process) WHERE raw.is_shown(trial)) AS steps
 FROM raw.run;
-
-CREATE VIEW processes AS
-SELECT process, host, pid, rank, role, command, probe, python, torch, started, ended, state,
-    failure
-FROM raw.processes;
 
 CREATE VIEW sites AS
 SELECT s.id AS site, s.phase, s.op, s.node, s.forward_op, s.model, s.module, s.name,
-    f.file, f.line, f.source, f.function, s.via, p.rank, p.process
+    f.file, f.line, f.source, f.function, s.via, s.region, p.rank, p.process, p.trial
 FROM raw.sites s
 LEFT JOIN raw.frames f ON f.id = s.frame_id
-JOIN raw.processes p ON p.process = s.id // 1000000000000;
+JOIN processes p ON p.process = s.id // 1000000000000;
 
 CREATE VIEW stacks AS
 SELECT s.site, s.depth, f.file, f.line, f.function, f.source, f.is_user
@@ -30,10 +38,11 @@ SELECT o.id, o.step, s.phase, s.op, s.node, s.module, s.file, s.line,
     s.rank, l.shape, l.dtype, l.device, o.has_nan, o.has_inf,
     o.born_nan OR o.born_inf AS is_birth, o.nan_count, o.inf_count, o.min, o.max, o.mean, o.norm,
     o.born_nan, o.born_inf, s.source, s.model, s.name, o.output, o.node_id, o.site_id AS site,
-    (o.id // 1000000000000)::INTEGER AS process
+    (o.id // 1000000000000)::INTEGER AS process, s.trial
 FROM raw.ops o
 LEFT JOIN sites s ON s.site = o.site_id
-LEFT JOIN raw.layouts l ON l.id = o.layout_id;
+LEFT JOIN raw.layouts l ON l.id = o.layout_id
+WHERE raw.is_shown(s.trial);
 
 CREATE VIEW edges AS
 SELECT input0_id AS producer, id AS consumer, 0 AS position FROM raw.ops WHERE input0_id IS NOT NULL
@@ -45,10 +54,11 @@ UNION ALL SELECT target_id, owner_id, position FROM raw.more_inputs;
 CREATE VIEW nodes AS
 SELECT n.id, n.step, s.node AS name, s.forward_op, n.forward_id, p.name AS parameter,
     coalesce(p.model, s.model) AS model, s.module, s.file, s.line, s.source, s.rank,
-    n.site_id AS site, s.process
+    n.site_id AS site, s.process, s.trial
 FROM raw.nodes n
 LEFT JOIN sites s ON s.site = n.site_id
-LEFT JOIN raw.parameters p ON p.id = n.parameter_id;
+LEFT JOIN raw.parameters p ON p.id = n.parameter_id
+WHERE raw.is_shown(s.trial);
 
 CREATE VIEW node_edges AS
 SELECT id AS node, input0_id AS next_node, 0 AS position FROM raw.nodes WHERE input0_id IS NOT NULL
@@ -61,41 +71,45 @@ CREATE VIEW gradients AS
 SELECT g.step, p.name, p.model, g.grad_norm, g.grad_nan_count, g.grad_inf_count,
     g.clipped_norm, g.clipped_nan_count, g.clipped_inf_count,
     g.weight_norm, g.weight_nan_count, g.weight_inf_count,
-    p.shape, p.dtype, p.elements, r.rank, r.process, g.id
+    p.shape, p.dtype, p.elements, r.rank, r.process, r.trial, g.id
 FROM raw.gradients g
 LEFT JOIN raw.parameters p ON p.id = g.parameter_id
-JOIN raw.processes r ON r.process = g.id // 1000000000000;
+JOIN processes r ON r.process = g.id // 1000000000000;
 
 CREATE VIEW steps AS
 SELECT t.step, t.loss, t.learning_rate, t.time, t.skipped, s.name AS optimizer, s.file, s.line,
-    s.rank, s.process
+    t.global_step, t.epoch, t.training_iteration, t.timesteps, s.rank, s.process, s.trial
 FROM raw.steps t
-LEFT JOIN sites s ON s.site = t.site_id;
+LEFT JOIN sites s ON s.site = t.site_id
+WHERE raw.is_shown(s.trial);
 
 CREATE VIEW watches AS
 SELECT id, step, name, mean, min, max, norm, has_nan, has_inf, nan_count, inf_count, shape, dtype,
-    file, line, rank, process
+    file, line, rank, process, trial
 FROM ops WHERE op = 'watch';
 
 CREATE VIEW history AS
 SELECT h.site, h.output, h.step AS first_step, h.step AS last_step, s.phase, s.op, s.node,
     s.model, s.module, s.name, s.file, s.line, h.count, h.min, h.max, h.mean, h.norm,
-    h.nan_count, h.inf_count, s.rank, s.process
+    h.nan_count, h.inf_count, s.rank, s.process, s.trial
 FROM (SELECT site_id AS site, output, step, count(*) AS count, min(min) AS min, max(max) AS max,
           avg(mean) AS mean, max(norm) AS norm,
           sum(nan_count)::BIGINT AS nan_count, sum(inf_count)::BIGINT AS inf_count
       FROM raw.ops GROUP BY site_id, output, step) h
-LEFT JOIN sites s USING (site);
+LEFT JOIN sites s USING (site)
+WHERE raw.is_shown(s.trial);
 
 CREATE VIEW incidents AS
-SELECT i.id, i.step, i.kind, i.message, s.file, s.line, s.source, i.time, s.rank, s.process
+SELECT i.id, i.step, i.kind, i.message, s.file, s.line, s.source, i.time, p.rank, p.process,
+    p.trial
 FROM raw.incidents i
-LEFT JOIN sites s ON s.site = i.site_id;
+LEFT JOIN sites s ON s.site = i.site_id
+JOIN processes p ON p.process = i.id // 1000000000000;
 
 CREATE VIEW gaps AS
 SELECT g.reason, g.first_step, g.last_step, g.last_id - g.first_id + 1 AS records,
-    g.first_id, g.last_id, p.rank, p.process
-FROM raw.gaps g JOIN raw.processes p USING (process)
+    g.first_id, g.last_id, p.rank, p.process, p.trial
+FROM raw.gaps g JOIN processes p USING (process)
 UNION ALL
-SELECT 'lost evidence', NULL, NULL, lost_events, NULL, NULL, rank, process
-FROM raw.processes WHERE lost_events > 0;
+SELECT 'lost evidence', NULL, NULL, lost_events, NULL, NULL, rank, process, trial
+FROM raw.processes WHERE lost_events > 0 AND raw.is_shown(trial);

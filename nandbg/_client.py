@@ -1,25 +1,36 @@
 """Talking to a store's daemon, and starting it when none runs."""
 
 import contextlib
+import math
 import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from nandbg import _wire
 from nandbg._errors import NandbgError, reason_of
-from nandbg._sql import Rows
+from nandbg._remote import Remote
+from nandbg._sql import Query, Rows
 from nandbg._store import Store
 
 START_SECONDS = 20.0
-_QUERY_SECONDS = 75.0  # the daemon's own time limit comes first
+QUERY_SECONDS = 75.0  # the daemon's own time limit comes first
 _POLL_MS = 200
+_CONNECT_SECONDS = 10.0
+_WRONG_DAEMON = "broke off the handshake: {key} may have been made for another daemon."
+_CONNECTION_TROUBLE: dict[int, str] = {
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: "refused the key {key}. Make one there with `nandbg keys`.",
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: _WRONG_DAEMON,
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: _WRONG_DAEMON,
+    zmq.EVENT_CONNECT_RETRIED: "cannot be reached. Start it there with `nandbg daemon start "
+    "--listen`, and check the network.",
+}
 # Otherwise glibc returns DuckDB's blocks to the system after each batch, and faults them in again.
 _DAEMON_TUNING = {
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
@@ -46,7 +57,7 @@ def is_listening(store: Store) -> bool:
 
 def start_daemon(store: Store, *, stay: bool = False) -> None:
     """Return once a daemon listens. Of several that start at once, all but one exit."""
-    if is_listening(store):
+    if store.remote or is_listening(store):
         return
     store.create()
     # The daemon must be this same nandbg, untraced, wherever the caller imported it from.
@@ -82,8 +93,30 @@ class Client:
         self._socket.linger = 0  # or closing hangs when the daemon is gone
         self._socket.sndhwm = 2  # a frozen daemon must not make batches pile up here
         self._socket.reconnect_ivl = 20
-        self._socket.connect(f"ipc://{store.socket()}")
         self._last_request = 0
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+        self._connecting_until = math.inf
+        try:
+            self._connect()
+        except BaseException:
+            self.close()
+            raise
+
+    def _connect(self) -> None:
+        if (remote := self._store.remote) is None:
+            self._socket.connect(f"ipc://{self._store.socket()}")
+            return
+        remote.secure(self._socket)
+        # A refused client's sends still succeed, so only the socket's events tell.
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | sum(_CONNECTION_TROUBLE)
+        self._monitor = self._socket.get_monitor_socket(events)
+        self._poller.register(self._monitor, zmq.POLLIN)
+        self._connecting_until = time.monotonic() + _CONNECT_SECONDS
+        try:
+            self._socket.connect(remote.address)
+        except zmq.ZMQError as error:
+            raise NandbgError(f"cannot connect to {remote.address}: {error.strerror}.") from None
 
     @classmethod
     def started(cls, store: Store) -> Self:
@@ -100,29 +133,39 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._context.destroy()
+        self._context.destroy(linger=0)
 
     def request(self, type: str, timeout: float = 10.0, **fields: Any) -> _wire.Message:
         self._send(type, **fields)
         deadline = time.monotonic() + timeout
         while (left := deadline - time.monotonic()) > 0:
-            if self._socket.poll(min(_POLL_MS, int(left * 1000) + 1)):
+            ready = dict(self._poller.poll(min(_POLL_MS, int(left * 1000) + 1)))
+            if self._socket in ready:
                 reply = _wire.decode(self._socket.recv())
                 if reply.get("request") in (self._last_request, None):
                     return _checked(reply)
+            elif self._store.remote:
+                self._check_connection(self._store.remote, has_event=bool(ready))
             elif not is_listening(self._store):
                 raise DaemonUnavailable("the daemon went away before it answered.")
-        raise DaemonUnavailable(
-            f"the daemon did not answer within {timeout:.0f} s. Its log is {self._store.log}."
-        )
+        silence = f"did not answer within {timeout:.0f} s."
+        if self._store.remote:
+            raise DaemonUnavailable(f"the daemon at {self._store.remote.address} {silence}")
+        raise DaemonUnavailable(f"the daemon {silence} Its log is {self._store.log}.")
 
-    def sql(
-        self, run: str, statement: str, parameters: Sequence[Any], timeout: float = _QUERY_SECONDS
-    ) -> Rows:
+    def _check_connection(self, remote: Remote, has_event: bool) -> None:
+        event = recv_monitor_message(self._monitor)["event"] if has_event else None
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._connecting_until = math.inf
+        elif event or time.monotonic() > self._connecting_until:
+            event = event or zmq.EVENT_CONNECT_RETRIED
+            kind = DaemonUnavailable if event == zmq.EVENT_CONNECT_RETRIED else NandbgError
+            trouble = _CONNECTION_TROUBLE[event].format(key=remote.key_file)
+            raise kind(f"the daemon at {remote.address} {trouble}")
+
+    def sql(self, run: str, query: Query, timeout: float = QUERY_SECONDS) -> Rows:
         try:
-            reply = self.request(
-                "query", timeout, run=run, statement=statement, parameters=list(parameters)
-            )
+            reply = self.request("query", timeout, run=run, **query._asdict())
         except KeyboardInterrupt:
             self._send("cancel")
             raise

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import decimal
 import threading
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import duckdb
 
 from nandbg import __version__
 from nandbg._errors import NandbgError, reason_of
-from nandbg._sql import Rows
+from nandbg._sql import Query, Rows
 
 FORMAT_VERSION = 1
 TIME_LIMIT = 60.0
@@ -79,15 +78,15 @@ def _check_header(path: Path) -> None:
         raise NandbgError(f"{path} is not a nandbg trace. Traces are the .duckdb files in a store.")
 
 
-def run_read_only(
-    cursor: duckdb.DuckDBPyConnection, statement: str, parameters: Sequence[Any]
-) -> Rows:
+def run_read_only(cursor: duckdb.DuckDBPyConnection, query: Query) -> Rows:
     timer = threading.Timer(TIME_LIMIT, cursor.interrupt)
     timer.start()
     try:
-        _check_reads_only(cursor, statement)
+        _check_reads_only(cursor, query.statement)
+        if query.trial is not None:
+            cursor.execute("SET VARIABLE nandbg_trial = ?", [query.trial])
         cursor.execute("BEGIN TRANSACTION READ ONLY")
-        result = cursor.execute(statement, parameters)
+        result = cursor.execute(query.statement, query.parameters)
         columns = [column[0] for column in result.description or []]
         rows = result.fetchmany(MAX_ROWS + 1)
     except duckdb.InterruptException:

@@ -1,5 +1,6 @@
 """How a run passes to child processes: through the environment and a `sitecustomize`."""
 
+import contextlib
 import json
 import os
 import platform
@@ -11,13 +12,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from nandbg._store import Store, new_run_id
+from nandbg._store import Store
 
 VARIABLE = "_NANDBG_RUN"
 BOOT_FOLDER = str(Path(__file__).parent / "_boot")
-PROBES = ("auto", "native", "python")
-STATISTICS = ("auto", "deferred")
-HARM_ACTIONS = ("report", "raise")
 
 
 @dataclass(frozen=True)
@@ -25,15 +23,15 @@ class Launch:
     run: str
     name: str
     dir: str
+    address: str | None
+    key: str | None
     probe: str
     on_harm: str
+    compiled: str
+    budget: int | None
+    job: str | None = None
+    trial: str | None = None
     parent: int | None = None  # the `nandbg run` process, whose own child is the root
-
-    @classmethod
-    def new(cls, store: Store, name: str | None, script: str, probe: str, on_harm: str) -> Self:
-        run = new_run_id(name or Path(script).stem)
-        # A default name stops at the second: the rest only keeps file names apart.
-        return cls(run, name or run.rpartition("-")[0], str(store.folder), probe, on_harm)
 
     @classmethod
     def inherited(cls) -> Self | None:
@@ -44,45 +42,49 @@ class Launch:
 
     @property
     def store(self) -> Store:
-        return Store(Path(self.dir))
+        store = Store(Path(self.dir))
+        return store.through(self.address, self.key) if self.address else store
 
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
         """What to add to an environment, so that Python processes started in it join the run."""
         path = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
         path = [BOOT_FOLDER, *(entry for entry in path if entry != BOOT_FOLDER)]
-        return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(path)}
+        # Ray expands $NAME in the variables that it passes on.
+        packed = json.dumps(asdict(self)).replace("$", "\\u0024")
+        return {VARIABLE: packed, "PYTHONPATH": os.pathsep.join(path)}
 
     def identity(self, role: str, command: list[str]) -> dict[str, Any]:
         """This process, as its ring and the `processes` view describe it."""
-        rank = os.environ.get("RANK", "")
         return {
             "run": self.run,
             "name": self.name[:1000],
+            "job": self.job and self.job[:1000],
+            "trial": self.trial and self.trial[:200],
+            "budget": self.budget,
             "uid": os.urandom(8).hex(),
             "host": os.uname().nodename,
             "pid": os.getpid(),
-            "rank": int(rank) if rank.isdecimal() and len(rank) < 9 else 0,
+            "rank": _number_in("RANK") or 0,
+            "world_size": _number_in("WORLD_SIZE"),
             "role": role,
             "command": shlex.join(command)[:1000],
             "python": platform.python_version(),
+            "stderr": stderr_identity(),
             "started": time.time(),
         }
 
 
-def choice(variable: str, given: str | None, allowed: tuple[str, ...]) -> str | None:
-    """The argument, else the environment variable; ValueError if it is not an allowed word."""
-    value = given if given is not None else os.environ.get(variable) or None
-    if value is not None and value not in allowed:
-        name = variable if given is None else variable.removeprefix("NANDBG_").lower()
-        raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-    return value
+def _number_in(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() and len(text) < 9 else None
 
 
-def refuse_address(given: str | None) -> None:
-    if given or os.environ.get("NANDBG_ADDRESS"):
-        raise ValueError(
-            "this release records to a local daemon only: leave address and NANDBG_ADDRESS unset"
-        )
+def stderr_identity() -> str | None:
+    """Equal for processes whose notices reach the same reader."""
+    with contextlib.suppress(OSError):
+        stream = os.fstat(2)
+        return f"{os.uname().nodename}:{stream.st_dev}:{stream.st_ino}"
+    return None
 
 
 def notice(text: str) -> None:

@@ -49,14 +49,15 @@ VALUE = _layout(
 NODE = _layout(("forward", "<u8"), ("unused", "(4,)<u8"), _INPUTS)
 # `site` holds the parameter. Each triple is a norm, a NaN count and an Inf count.
 PARAMETER = _layout(("weight", "(3,)<f8"), ("grad", "(3,)<f8"), ("clipped", "(3,)<f8"))
-STEP = _layout(("loss", "<f8"), ("learning_rate", "<f8"), ("time", "<f8"))
+COUNTERS = ("global_step", "epoch", "training_iteration", "timesteps")  # NaN where there is none
+STEP = _layout(*((name, "<f8") for name in ("loss", "learning_rate", "time", *COUNTERS)))
 SKIPPED, HAS_LOSS, HAS_LEARNING_RATE = 1, 2, 4
 
 _VALUE = struct.Struct("<BBHIIIqII4d4Q")
 pack_value, pack_value_into = _VALUE.pack, _VALUE.pack_into
 pack_node = struct.Struct("<BBHIIIqQ32x4Q").pack
 pack_parameter = struct.Struct("<B3xI8xq9d").pack
-pack_step = struct.Struct("<BB2xI8xq3d48x").pack
+pack_step = struct.Struct("<BB2xI8xq7d16x").pack
 _pack_more = struct.Struct("<BxH8xIq40x4Q").pack
 
 

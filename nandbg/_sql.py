@@ -2,7 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+
+class Query(NamedTuple):
+    statement: str
+    parameters: Sequence[Any] = ()
+    trial: str | None = None  # the views then show only its rows
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
 """Where things lie in a store: one DuckDB file per run, the rings, and the daemon's files."""
 
+import contextlib
 import hashlib
 import os
 import re
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from nandbg._errors import NandbgError, reason_of
+from nandbg._remote import CLIENT_KEY, Remote, checked_address
 
 _MAX_SOCKET_PATH = 100  # sun_path holds 107 bytes on Linux and 103 on macOS
 _STAMP = "%Y%m%d-%H%M%S-%f"
@@ -38,6 +40,7 @@ def start_stamp(path: Path) -> str:
 @dataclass(frozen=True)
 class Store:
     folder: Path
+    remote: Remote | None = None  # with one, the folder holds only rings on their way there
 
     @classmethod
     def at(cls, folder: str | os.PathLike[str] | None = None) -> "Store":
@@ -45,9 +48,27 @@ class Store:
         chosen = folder or os.environ.get("NANDBG_DIR") or ".nandbg"
         return cls(Path(os.path.realpath(os.path.expanduser(chosen))))
 
+    def through(self, address: str | None = None, key: str | None = None) -> "Store":
+        """With the daemon at that address, else at NANDBG_ADDRESS, else with its own."""
+        if not (address := address or os.environ.get("NANDBG_ADDRESS")):
+            return self
+        key = os.environ.get("NANDBG_KEY") or key or str(self.keys / CLIENT_KEY)
+        return replace(self, remote=Remote(checked_address(address), Path(key).absolute()))
+
+    def __str__(self) -> str:
+        return f"the store at {self.remote.address}" if self.remote else str(self.folder)
+
     @property
     def ring_folder(self) -> Path:
-        return self.folder / "rings"
+        return self.folder / (f"rings-{_digest(self.remote.address)}" if self.remote else "rings")
+
+    @property
+    def keys(self) -> Path:
+        return self.folder / "keys"
+
+    @property
+    def job_folder(self) -> Path:
+        return self.folder / "jobs"
 
     @property
     def lock(self) -> Path:
@@ -85,7 +106,16 @@ class Store:
                 f"{folder} is not private to you, so the daemon's socket cannot go there. "
                 "Remove it, or choose a store with a shorter path."
             )
-        return folder / f"{hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:24]}.sock"
+        return folder / f"{_digest(self.folder)}.sock"
+
+    def run_of_job(self, job: str, proposed: str) -> str:
+        """The run that every launch of a job joins: the one that was proposed first."""
+        self.create()
+        self.job_folder.mkdir(exist_ok=True)
+        link = self.job_folder / _digest(job)
+        with contextlib.suppress(FileExistsError):
+            link.symlink_to(proposed)  # atomic, with its content
+        return found if is_run_id(found := os.readlink(link)) else proposed
 
     def trace(self, run_id: str) -> Path:
         return self.folder / f"{run_id}.duckdb"
@@ -103,6 +133,10 @@ class Store:
         pending = {self.trace(run_id_of(ring)) for ring in self.rings()}
         paths = set(self.folder.glob("*.duckdb")) | {p for p in pending if is_run_id(p.stem)}
         return sorted(paths, key=start_stamp, reverse=True)
+
+
+def _digest(text: str | Path) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:24]
 
 
 def run_id_of(ring: Path) -> str:

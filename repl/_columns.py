@@ -40,7 +40,7 @@ OPS = Subject(
     "    has_nan, has_inf, is_birth, nan_count, inf_count, min, max, mean, norm, source, name",
     types={
         **_typed(float, "id step line rank nan_count inf_count min max mean norm"),
-        **_typed(str, "phase op node module file dtype device source name"),
+        **_typed(str, "phase op node module file dtype device source name trial"),
         **_typed(bool, "has_nan has_inf is_birth"),
         **_typed(list, "shape"),
     },
@@ -60,7 +60,7 @@ def gradients(clipping: str | None) -> Subject:
         "    weight_norm, weight_nan_count, weight_inf_count",
         types={
             **_typed(float, " ".join(["step", "rank", *numbers])),
-            **_typed(str, "name model dtype"),
+            **_typed(str, "name model dtype trial"),
             **_typed(list, "shape"),
         },
         aliases={"parameter": "name", **{name: f"{stages[0]}_{name}" for name in figures}},

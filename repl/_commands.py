@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nandbg._errors import NandbgError
-from nandbg._runs import OpenRun, find_run, list_runs
+from nandbg._runs import OpenRun, find_run, list_runs, traces_in
 from nandbg._sql import Rows
 from nandbg.repl import _answers as answers
 from nandbg.repl import _lookups as lookups
@@ -62,15 +62,22 @@ def _dismissed(context: Context, _: Node) -> Answer:
 
 
 def _runs(context: Context, _: Node) -> Answer:
-    empty = f"there are no runs in {context.store.folder}; `nandbg run SCRIPT` records one"
-    return Answer(list_runs(context.store.traces()), instead=empty)
+    empty = f"there are no runs in {context.store}; `nandbg run SCRIPT` records one"
+    return Answer(list_runs(traces_in(context.store)), instead=empty)
+
+
+def _trials(context: Context, _: Node) -> Answer:
+    from nandbg._diagnosis.verdict import trials_of
+
+    with context.open() as source:
+        return Answer(trials_of(source), instead="this run has no Tune trials")
 
 
 def _use(context: Context, sentence: Node) -> Answer:
     path = find_run(context.store, *map(str, tokens(sentence)))
     with OpenRun(path) as source:
         [[name]] = source.sql("SELECT name FROM run").rows
-    context.path = path
+    context.path, context.trial = path, None
     return Answer(Rows(["name", "path"], [[name, str(path)]]), f"using {name} ({path.name})")
 
 
@@ -160,6 +167,7 @@ COMMANDS = {
         "It also takes a name that was given to `tracer.watch`.",
     ),
     "runs": Command("runs", "the runs in the store", _runs),
+    "trials": Command("trials", "each Tune trial's verdict", _trials),
     "use": Command(
         "use train",
         "switch to a run, by name or file",

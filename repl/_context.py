@@ -1,9 +1,8 @@
 """What a command is given, and what it gives back."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from nandbg._runs import OpenRun, find_run
+from nandbg._runs import OpenRun, TracePath, find_run
 from nandbg._sql import Rows
 from nandbg._store import Store
 from nandbg.repl._interruptible import InterruptibleRun
@@ -14,13 +13,14 @@ class Context:
     store: Store
     run: str | None
     format: str
-    path: Path | None = None  # once found it stays, since ids mean nothing in a later run
+    trial: str | None = None
+    path: TracePath | None = None  # once found it stays, since ids mean nothing in a later run
     row_limit: int | None = None
     finished: bool = False
 
     def open(self) -> OpenRun:
         self.path = self.path or find_run(self.store, self.run)
-        return InterruptibleRun(self.path)
+        return InterruptibleRun(self.path, self.trial)
 
 
 @dataclass

@@ -12,8 +12,10 @@ from nandbg.repl._words import clean_sql, is_sql, without_comments
 
 
 class Session:
-    def __init__(self, store: Store, run: str | None, format: str) -> None:
-        self.context = Context(store, run, format)
+    def __init__(
+        self, store: Store, run: str | None, format: str, trial: str | None = None
+    ) -> None:
+        self.context = Context(store, run, format, trial)
 
     def execute(self, text: str) -> None:
         """Print the answer to one sentence or SQL statement, or raise NandbgError."""

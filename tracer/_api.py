@@ -2,14 +2,18 @@
 
 import atexit
 import contextlib
+import functools
 import operator
 import os
+import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nandbg._errors import reason_of
 from nandbg._launch import Launch, notice
-from nandbg.tracer._settings import OnHarm, ProbeName, ProbeUnavailable, launch_for
+from nandbg._settings import launch_for
+from nandbg.tracer._types import Compiled, OnHarm, ProbeName, ProbeUnavailable
 
 if TYPE_CHECKING:
     from nandbg.tracer._session import Session
@@ -24,19 +28,37 @@ def install(
     address: str | None = None,
     probe: ProbeName | None = None,
     on_harm: OnHarm | None = None,
+    compiled: Compiled | None = None,
+    budget: int | str | None = None,
 ) -> None:
     """Start recording. Call it before or after the model is built; calling it again is harmless.
 
     name: the run's name. By default, the script's name and the time.
     dir: the store. By default NANDBG_DIR, else ./.nandbg.
+    address: tcp://HOST:PORT of a daemon on another machine. By default NANDBG_ADDRESS.
     probe: "auto", "native" or "python". By default NANDBG_PROBE, else "auto".
     on_harm: "report" prints the diagnosis. "raise" also raises HarmError, and a callable is
         called with the diagnosis. By default NANDBG_ON_HARM, else "report".
+    compiled: "eager" switches torch.compile off, so that its lines can be told apart. By default
+        NANDBG_COMPILED, else "keep".
+    budget: the size that the run's file stays within, in bytes or as "2GB". By default
+        NANDBG_BUDGET, else 1 GB.
     """
     import torch  # noqa: F401  # first, since in a child process this joins the inherited run
 
     current = _session.launch if _session else Launch.inherited()
-    launch = launch_for(current, name, dir, address, probe, on_harm)
+    launch = launch_for(
+        current,
+        "notebook" if "ipykernel" in sys.modules else next(iter(sys.argv), ""),
+        name=name,
+        dir=dir,
+        address=address,
+        probe=probe,
+        on_harm="report" if callable(on_harm) else on_harm,  # a callable cannot reach children
+        compiled=compiled,
+        budget=budget,
+        is_new=_session is not None and _session.is_spent,
+    )
     if _session is None or not _session.continues_as(launch):
         same_run = current is not None and launch.run == current.run
         is_root = not same_run or (_session.is_root if _session else _is_root_of(launch))
@@ -81,6 +103,27 @@ def join_inherited_run() -> None:
         _start(launch, _is_root_of(launch))
 
 
+@functools.cache
+def follow_ray() -> None:
+    """For the life of the process: the run to pass on is looked up at each call."""
+    from nandbg.tracer._frameworks.ray import RayFollower
+
+    RayFollower(lambda: _session, _enter_trial)
+
+
+def _enter_trial(trial: str) -> None:
+    """Tune starts an actor before it gives it a trial, and may give it another later."""
+    launch = _session.launch if _session else Launch.inherited()
+    if launch is None or launch.trial == trial:
+        return
+    launch, was_recording = replace(launch, trial=trial), _session is not None
+    uninstall()
+    if was_recording:
+        _start(launch, is_root=False)
+    else:
+        os.environ.update(launch.variables(os.environ))
+
+
 def _is_root_of(launch: Launch) -> bool:
     return launch.parent == os.getppid()
 
@@ -95,6 +138,8 @@ def _start(launch: Launch, is_root: bool) -> None:
         raise
     except Exception as error:
         notice(f"tracing is off: {reason_of(error)}")
+    else:
+        follow_ray()
 
 
 def _at_exit() -> None:

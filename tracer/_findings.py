@@ -1,7 +1,7 @@
 """Recording incidents and warnings, and acting on harm as `on_harm` asks."""
 
 import contextlib
-import itertools
+import os
 import sys
 import threading
 import time
@@ -13,17 +13,20 @@ from typing import Any
 from nandbg._client import Client
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._diagnosis.model import Diagnosis
+from nandbg._diagnosis.unheard import say_what_went_unheard
 from nandbg._errors import NandbgError
-from nandbg._launch import Launch, notice
+from nandbg._launch import notice
 from nandbg._output import json_ready, printable
-from nandbg._sql import Rows
+from nandbg._sql import Query, Rows
+from nandbg.tracer._frames import name_of_file
+from nandbg.tracer._frameworks.counters import counters_now
 from nandbg.tracer._journal import Journal, Priority
 from nandbg.tracer._lineage.labels import Label
 from nandbg.tracer._probe import Probe
-from nandbg.tracer._settings import HarmError
 from nandbg.tracer._sites import Site
+from nandbg.tracer._types import HarmError
 
-DIAGNOSIS_SECONDS = 5.0
+DIAGNOSIS_SECONDS, _REPEAT_SECONDS = 5.0, 3.0
 _MAX_RAISED = 200  # incidents of one kind that are recorded for a program that catches each
 
 
@@ -31,11 +34,11 @@ class Findings:
     def __init__(self, probe: Probe, journal: Journal, action: str) -> None:
         self.action: str | Callable[[Diagnosis], object] = action
         self._probe, self._journal = probe, journal
-        self._ids = itertools.count(1)
         self._kinds: Counter[str] = Counter()
         self._warned: set[str] = set()
+        self._unwatched: set[str] = set()
         self._pending: tuple[int | None, Diagnosis] | None = None
-        self._has_reported = self._has_called = False
+        self._has_reported = self._has_called = self._has_stepped = False
         self._lock = threading.Lock()
 
     @property
@@ -56,6 +59,7 @@ class Findings:
         if self._kinds[kind] <= _MAX_RAISED:
             position, now = self._probe.position(), f"{datetime.now(UTC):%F %T.%f}"
             row = {"kind": kind, "next_record_id": position, "time": now}
+            details = {**details, "counters": counters_now()}
             incident = self._store("incidents", label, site, message, details, row)
             if label and (self._kinds.total() == 1 or self.action == "raise"):
                 self._probe.lineage.ledger.keep_operands(label[0].birth)
@@ -79,9 +83,22 @@ class Findings:
         self._store("warnings", label, site, message, details or {}, {"code": code})
         notice(printable(f"warning at step {self._probe.step} [{code}]: {message}"))
 
+    def note_unwatched(self, what: str) -> None:
+        if what not in self._unwatched:
+            self._unwatched.add(what)
+            self._journal.emit(Priority.DEFINITION, "unwatched", id=len(self._unwatched), what=what)
+
+    def repeat_what_others_found(self) -> None:
+        """At exit. A Ray actor's report may have gone only to its log file."""
+        if self._journal.flush(_REPEAT_SECONDS / 2):
+            with contextlib.suppress(Exception), Client(self._journal.launch.store) as client:
+                deadline = time.monotonic() + _REPEAT_SECONDS
+                say_what_went_unheard(_LiveRun(client, self._journal.run, None, deadline))
+
     def end_step(self) -> None:
-        if self._probe.step == 0 and self._journal.is_open:
-            self._journal.rank()
+        if not self._has_stepped and self._journal.is_open:
+            self._has_stepped = True
+            self._journal.introduce()
         if self.is_harmed and self.action != "raise":
             self._probe.lineage.coarsen()
 
@@ -98,7 +115,7 @@ class Findings:
             return
         diagnosis = self._diagnosis(*pending)
         if is_first:
-            _show(diagnosis)
+            _show(diagnosis, pending[1])
         if action == "raise":
             raise HarmError(diagnosis)
         if callable(action) and is_due:
@@ -115,8 +132,8 @@ class Findings:
         row: dict[str, Any],
     ) -> int:
         # The causes go first, so that a reader never finds a finding without them.
-        finding = next(self._ids)
-        self._probe.lineage.ledger.cite(finding, label)
+        self._journal.introduce()
+        finding = self._probe.lineage.ledger.cite(label)
         row |= {"id": finding, "step": self._probe.step, "site_id": site.id, "message": message}
         self._journal.emit(Priority.FINDING, table, **row, details=json_ready(details))
         return finding
@@ -130,8 +147,9 @@ class Findings:
             site, frame = birth.site, birth.site.frame
             origin = {"step": birth.step, "phase": site.phase, "op": site.op, "node": site.node}
             origin |= {"kind": birth.kind, "module": site.module.path}
-            origin |= {"file": frame and frame.code.co_filename, "line": frame and frame.line}
-            origin |= {"source": frame and frame.source.strip(), "rank": self._journal.rank()}
+            origin |= {"file": frame and name_of_file(frame.code.co_filename)}
+            origin |= {"line": frame and frame.line, "source": frame and frame.source.strip()}
+            origin |= {"rank": self._journal.identity["rank"]}
         return Diagnosis("harmed", origin, harm)
 
     def _diagnosis(self, incident: int | None, unaided: Diagnosis) -> Diagnosis:
@@ -141,23 +159,30 @@ class Findings:
                 return unaided
             launch = self._journal.launch
             with Client(launch.store) as client:
-                source = _LiveRun(client, launch, deadline)
-                return diagnose(source, (self._journal.open().identity["uid"], incident))
+                source = _LiveRun(client, self._journal.run, launch.trial, deadline)
+                return diagnose(source, (self._journal.identity["uid"], incident))
         except Exception:  # whatever went wrong, the harm itself must still be reported
             return unaided
 
 
 class _LiveRun:
-    def __init__(self, client: Client, launch: Launch, deadline: float) -> None:
-        self._client, self._run, self._deadline = client, launch.run, deadline
+    def __init__(self, client: Client, run: str, trial: str | None, deadline: float) -> None:
+        self._client, self._run, self._trial, self._deadline = client, run, trial, deadline
 
     def sql(self, statement: str, parameters: Sequence[Any] = ()) -> Rows:
         if (left := self._deadline - time.monotonic()) <= 0:
             raise NandbgError("the diagnosis took too long")
-        return self._client.sql(self._run, statement, parameters, left)
+        return self._client.sql(self._run, Query(statement, parameters, self._trial), left)
 
 
-def _show(diagnosis: Diagnosis) -> None:
+def _show(diagnosis: Diagnosis, unaided: Diagnosis) -> None:
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stdout.flush()  # so that a shared log keeps its order
-    notice(f"{diagnosis}\n")
+    harm, own = diagnosis.harm or {}, unaided.harm or {}
+    here = (os.uname().nodename, os.getpid())
+    is_anothers = "pid" in harm and (harm["host"], harm["pid"]) != here
+    if is_anothers or diagnosis.reason == "from-another-rank":  # one report is enough for a job
+        text = f"at step {own['step']}, {own['message']}. It came from another process"
+        notice(printable(f"{text}: `nandbg why` has the cause."))
+    else:
+        notice(f"{diagnosis}\n")

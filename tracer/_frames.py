@@ -14,6 +14,7 @@ import torch
 
 import nandbg
 from nandbg.tracer._cache import Cache
+from nandbg.tracer._frameworks.notebook import cell_name
 from nandbg.tracer._journal import Journal, Priority
 
 Place = tuple[CodeType, int]  # a code object and an instruction's offset in it
@@ -58,6 +59,10 @@ def owner_of(file: str) -> Owner:
     return Owner.LIBRARY if installed else Owner.USER
 
 
+def name_of_file(file: str) -> str:
+    return cell_name(file) or (file if file.startswith("<") else os.path.abspath(file))
+
+
 def places_from(frame: FrameType | None) -> list[Place]:
     places = []
     while frame is not None:
@@ -88,7 +93,7 @@ class Frames:
             Priority.DEFINITION,
             "frames",
             id=frame.id,
-            file=file if file.startswith("<") else os.path.abspath(file),
+            file=name_of_file(file),
             line=line,
             function=code.co_qualname,
             source=source,

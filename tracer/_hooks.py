@@ -28,6 +28,7 @@ from nandbg.tracer._steps import Steps
 
 _Original = Callable[..., Any]
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_PICKLERS = ("reduce_tensor", "_reduce_ex_internal")
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
@@ -56,6 +57,7 @@ class Hooks:
         patches.wrap(scaler, "step", self._scaled_step)
         patches.wrap(Tensor, "numpy", self._leave_torch)
         patches.wrap(Tensor, "tolist", self._leave_torch)
+        patches.wrap(Tensor, "_typed_storage", self._storage_of)
         patches.wrap(Tensor, "__new__", _construct)
         patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
         patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._end_capture)
@@ -174,8 +176,17 @@ class Hooks:
             self._guarded(probe.lineage.leaves_torch, tensor, convert.__name__)
         return result
 
+    def _storage_of(self, storage_of: _Original, tensor: Tensor) -> Any:
+        """Both pickle and a DataLoader's queue ask for it. Their own hooks are pickled by name."""
+        probe = self._probe
+        is_due = probe.recording and probe.lineage.non_finite_writes
+        if is_due and sys._getframe(2).f_code.co_name in _PICKLERS:
+            self._guarded(probe.lineage.pickled, tensor)
+        return storage_of(tensor)
+
     def _begin_capture(self, begin: _Original, *args: Any, **kwargs: Any) -> Any:
         """The tracer's own kernels must not become part of a CUDA graph, and it cannot wait."""
+        self._guarded(self._findings.note_unwatched, "CUDA graphs, when captured or replayed")
         self._pause(+1)
         try:
             return begin(*args, **kwargs)
@@ -190,6 +201,8 @@ class Hooks:
             self._pause(-1)
 
     def _exit(self, exit: _Original, status: object = None, /) -> Any:
+        if status not in (None, 0) and (error := sys.exception()) is not None:
+            self.swallowed(error)  # as torch.multiprocessing does, to hand it to the parent
         self._guarded(self._exits.exit_called, status)
         return exit(status)
 
@@ -199,10 +212,16 @@ class Hooks:
 
     def _thread_died(self, report: _Original, args: Any) -> Any:
         result = report(args)
-        if self._probe.recording and args.exc_value is not None:
-            self._guarded(self._exits.uncaught, args.exc_value)
-            self._findings.act(may_interrupt=False)
+        self.swallowed(args.exc_value)
         return result
+
+    def swallowed(self, error: BaseException | None) -> None:
+        """A thread, task or cell has ended, and the process goes on."""
+        if self._probe.recording:
+            self._guarded(self._probe.deferred.settle)
+            if error is not None:
+                self._guarded(self._exits.uncaught, error)
+            self._findings.act(may_interrupt=False)
 
 
 def _construct(new: _Original, kind: type[Tensor], *args: Any, **kwargs: Any) -> Any:

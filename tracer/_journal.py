@@ -1,6 +1,7 @@
 """This process's ring, made on first use, and the events that go into it."""
 
 import multiprocessing.util
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -13,12 +14,13 @@ from nandbg import _ring, _wire
 from nandbg._errors import NandbgError, reason_of
 from nandbg._launch import Launch
 from nandbg._ring import Ring
+from nandbg.tracer._frameworks.roles import role_here
 from nandbg.tracer._shipper import Shipper
 
 # Record slots and evidence bytes. 48 MiB of records is some seconds of the busiest program.
 _TRAINER_RING = (2**19, 8 * 2**20)
 _LOADER_RING = (2**15, 2**20)
-EXIT_SECONDS = 5.0
+EXIT_SECONDS, _REMOTE_CHILD_SECONDS = 5.0, 2.0
 
 
 class Priority(Enum):
@@ -37,19 +39,35 @@ class Journal:
         self._shipper: Shipper | None = None
         self._lock = threading.RLock()
         self._closed = False
-        self._rank: int | None = None
+        self._learnt: dict[str, Any] = {}
 
     @property
     def is_open(self) -> bool:
         return self._shipper is not None
 
-    def rank(self) -> int:
-        """A spawned rank has no RANK variable, and learns its number from its process group."""
-        distributed = torch.distributed
-        if self._rank is None and distributed.is_available() and distributed.is_initialized():
-            self._rank = distributed.get_rank()
-            self.emit(Priority.FINDING, "process", rank=self._rank)
-        return int(self.open().identity["rank"]) if self._rank is None else self._rank
+    def introduce(self) -> None:
+        """A spawned rank learns its number from its process group, and an actor its role late."""
+        known, found = self.identity, _place_in_group()
+        if known["role"] in ("child", "ray worker"):
+            found["role"] = self._role(bool(found))
+        if changed := {name: value for name, value in found.items() if value != known[name]}:
+            self.update(**changed)
+
+    def update(self, **learnt: Any) -> None:
+        self._learnt |= learnt
+        self.emit(Priority.FINDING, "process", **learnt)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self.open().identity | self._learnt
+
+    @property
+    def run(self) -> str:
+        """The daemon's id for the run, which for a job may be another launch's."""
+        return self._shipper.run if self._shipper else self.launch.run
+
+    def _role(self, is_rank: bool) -> str:
+        return role_here(self._is_root, self.launch.trial is not None, is_rank)
 
     def open(self) -> Ring:
         if self._shipper is None:
@@ -61,9 +79,10 @@ class Journal:
         return self._shipper.ring
 
     def _create(self) -> Shipper:
-        in_loader = torch.utils.data.get_worker_info() is not None
-        role = "loader" if in_loader else "main" if self._is_root else "child"
+        role = self._role("RANK" in os.environ or bool(_place_in_group()))
+        in_loader = role == "loader"
         identity = self.launch.identity(role, sys.orig_argv)
+        identity |= _place_in_group()  # a forked loader worker still sees its parent's
         identity |= {"probe": self.probe_name, "torch": str(torch.__version__)}
         store = self.launch.store
         store.create()
@@ -95,16 +114,28 @@ class Journal:
         """Wait until the daemon has stored all that is written so far."""
         return self._shipper is None or self._shipper.flush(timeout)
 
+    def hurry(self) -> None:
+        if self._shipper is not None:
+            self._shipper.flush(0)
+
     def close(self) -> None:
         self._closed = True
         if self._shipper is not None:
             self._shipper.ring.header[_ring.ENDED] = 1
-            # Only the root waits: in a container, the daemon dies with it. The daemon reads
+            # The root waits, since in a container the daemon dies with it. A local daemon reads
             # a child's last records from its ring.
-            self._shipper.finish(EXIT_SECONDS if self._is_root else 0)
+            child_seconds = _REMOTE_CHILD_SECONDS if self.launch.address else 0
+            self._shipper.finish(EXIT_SECONDS if self._is_root else child_seconds)
             self._shipper.ring.release()
 
     def abandon(self) -> None:
         self._closed = True
         if self._shipper is not None:
             self._shipper.ring.release()
+
+
+def _place_in_group() -> dict[str, Any]:
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return {}
+    return {"rank": distributed.get_rank(), "world_size": distributed.get_world_size()}

@@ -146,7 +146,7 @@ def _variables() -> list[tuple[str, Any]]:
         is_method = code.co_varnames[:1] == ("self",)
         if not (is_method or owner is Owner.USER):
             continue
-        variables = _locals_of(frame)
+        variables = locals_of(frame)
         this = variables.pop("self", None)
         if owner is Owner.USER:
             named += [*frame.f_globals.items(), *variables.items()]
@@ -158,7 +158,7 @@ def _variables() -> list[tuple[str, Any]]:
     return [(name, value) for name, value in named if isinstance(name, str)] + unnamed
 
 
-def _locals_of(frame: FrameType) -> dict[str, Any]:
+def locals_of(frame: FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     variables = dict(snapshot)
     # Before Python 3.13 the frame keeps this snapshot, and with it the user's tensors. Empty it,

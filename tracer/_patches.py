@@ -1,19 +1,24 @@
 """Wrapping other people's functions so that it can be undone."""
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
+from nandbg._boot.nandbg_imports import AfterImport
+from nandbg._errors import reason_of
+from nandbg._launch import notice
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def hidden_from_compiler(function: F) -> F:
     """Keep dynamo from compiling a function or its callees, without importing dynamo."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    with contextlib.suppress(AttributeError, KeyError):  # a Ray driver may have no torch
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
 
@@ -39,6 +44,17 @@ class Patches:
 
         setattr(owner, name, wrapper)
         self.on_undo(undo)
+
+    def after_import(self, name: str, patch: Callable[[Any], object]) -> None:
+        """Patch a module once the program has it. Another version may lack what is patched."""
+
+        def attempt(module: Any) -> None:
+            try:
+                patch(module)
+            except Exception as error:
+                notice(f"this version of {name} is not fully followed: {reason_of(error)}")
+
+        self.on_undo(AfterImport(name, attempt).cancel)
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)

@@ -17,6 +17,8 @@ class Recorder:
     def begin(self, call: Call, site: Site) -> Operands:
         """Before the op runs. Returns the operands that it is about to overwrite."""
         probe, op = self._probe, call.op
+        if op.role is Role.COLLECTIVE:
+            probe.lineage.exchanging(all_tensors(call), probe.sites.as_input(site, op.name))
         if op.role is not Role.COMPUTE:
             return {}
         for tensor in call.read():

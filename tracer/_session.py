@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,6 +16,10 @@ from nandbg.tracer._deferred.ancestry import Ancestry
 from nandbg.tracer._deferred.backlog import Backlog
 from nandbg.tracer._exits import Exits
 from nandbg.tracer._findings import Findings
+from nandbg.tracer._frameworks import notebook
+from nandbg.tracer._frameworks.compiled import CompiledRegions
+from nandbg.tracer._frameworks.environments import Environments
+from nandbg.tracer._frameworks.roles import started_earlier
 from nandbg.tracer._hooks import Hooks
 from nandbg.tracer._journal import Journal, Priority
 from nandbg.tracer._lineage.fates import Listeners
@@ -25,9 +30,9 @@ from nandbg.tracer._native.probe import NativeProbe
 from nandbg.tracer._patches import Patches
 from nandbg.tracer._probe import Probe
 from nandbg.tracer._python_probe import PythonProbe
-from nandbg.tracer._settings import OnHarm, ProbeUnavailable
 from nandbg.tracer._sites import Sites
 from nandbg.tracer._steps import Steps
+from nandbg.tracer._types import OnHarm, ProbeUnavailable
 from nandbg.tracer._watch import watch
 
 
@@ -37,7 +42,7 @@ class Session:
         self._lock = threading.Lock()
         self._pauses = 0
         self._failed = self._closed = False
-        self._environment = Patches()
+        self._environment, self._patches = Patches(), Patches()
         self._journal = journal = Journal(launch, is_root, self._at_child_exit)
         self._probe = probe = self._make_probe(Sites(journal), Names(journal))
         journal.probe_name, journal.on_open = probe.name, probe.attach
@@ -56,6 +61,11 @@ class Session:
         self._hooks = Hooks(probe, self._steps, self._exits, self._findings, self._pause)
         self._export(self.launch)
         self._hooks.install()
+        Environments(probe, self._patches)
+        self._compiled = CompiledRegions(probe, self._patches)
+        self._compiled.set_eager(launch.compiled == "eager")
+        notebook.follow_cells(self._patches, self.swallowed)
+        self._started_earlier = started_earlier(probe.name) if is_root else []
         probe.start()
         probe.set_recording(True)
 
@@ -82,7 +92,24 @@ class Session:
         self._export(self.launch)
         if on_harm is not None:
             self._findings.action = on_harm
+        self._compiled.set_eager(launch.compiled == "eager")
         self._probe.guarded(self._journal.open)
+        if self._journal.is_open and launch.budget != self._journal.identity["budget"]:
+            self._journal.update(budget=launch.budget)
+        while self._started_earlier:
+            self.note_unwatched(self._started_earlier.pop())
+
+    @property
+    def is_spent(self) -> bool:
+        """In a notebook, installing again after harm is the start of another attempt."""
+        return self._findings.is_harmed and notebook.shell() is not None
+
+    def note_unwatched(self, what: str) -> None:
+        if not (self._failed or self._closed):
+            self._probe.guarded(self._findings.note_unwatched, what)
+
+    def swallowed(self, error: BaseException | None) -> None:
+        self._hooks.swallowed(error)
 
     def set_step(self, number: int) -> None:
         self._probe.guarded(self._steps.renumber, number)
@@ -94,6 +121,8 @@ class Session:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        if not self._pauses:
+            self.note_unwatched("what ran under tracer.paused()")
         self._pause(+1)
         try:
             yield
@@ -127,6 +156,8 @@ class Session:
             for _ in range(2):
                 self._probe.guarded(self._probe.deferred.settle)
             self._findings.act(may_interrupt=False)
+            if self.is_root and self.launch.parent is None and "ray" in sys.modules:
+                self._findings.repeat_what_others_found()  # else `nandbg run` does
         self._switch_off()
         self._environment.undo()
         self._journal.close()
@@ -149,6 +180,7 @@ class Session:
         self._pause(0)
         self._probe.stop()
         self._hooks.remove()
+        self._patches.undo()
 
     def _pause(self, change: int) -> None:
         with self._lock:

@@ -3,13 +3,15 @@
 One batch is in flight at a time, so a slow daemon gets larger batches and nothing queues here.
 """
 
+import contextlib
 import threading
 import time
 
 from nandbg import _ring
 from nandbg._client import Client, DaemonUnavailable, start_daemon
-from nandbg._errors import reason_of
+from nandbg._errors import NandbgError, reason_of
 from nandbg._launch import notice
+from nandbg._outbox import send_leftovers
 from nandbg._ring import Ring
 from nandbg._store import Store
 
@@ -17,6 +19,7 @@ _LOOK_SECONDS = 0.1
 _BATCH_SECONDS = 2.0  # a commit has a fixed cost; a live query reads the ring, and need not wait
 _HEARTBEAT_SECONDS = 10.0
 _REPLY_SECONDS = 10.0
+_SLOWEST_LINK = 250_000  # bytes a second
 _MAX_RETRY_SECONDS = 5.0
 _QUIET_FAILURES = 3  # a daemon that is restarting is not worth a warning
 
@@ -24,6 +27,7 @@ _QUIET_FAILURES = 3  # a daemon that is restarting is not worth a warning
 class Shipper:
     def __init__(self, store: Store, ring: Ring) -> None:
         self.ring, self._store = ring, store
+        self.run = str(ring.identity["run"])
         self._next_record, self._next_event = _ring.FIRST_ID, 0
         self._last_batch = -_HEARTBEAT_SECONDS
         self._failures = 0
@@ -56,6 +60,9 @@ class Shipper:
                     client = client or Client(self._store)
                     self._ship(client)
             except Exception as error:
+                if client is not None and self._store.remote:  # TCP would back off for minutes
+                    client.close()
+                    client = None
                 self._failed(error)
         if client is not None:
             client.close()
@@ -74,8 +81,14 @@ class Shipper:
         start_daemon(self._store)
         self._urgent.clear()
         batch = self.ring.batch(self._next_record, self._next_event)
-        reply = client.request("batch", _REPLY_SECONDS, **batch)
+        transfer = len(batch["records"]) / _SLOWEST_LINK if self._store.remote else 0
+        reply = client.request("batch", _REPLY_SECONDS + transfer, **batch)
+        if batch["ended"] and self._store.remote:
+            self.ring.path.unlink(missing_ok=True)
+            with contextlib.suppress(NandbgError):  # those of children that were killed
+                send_leftovers(self._store, client, _REPLY_SECONDS)
         with self._progress:
+            self.run = reply["run"]
             self._next_record, self._next_event = reply["next_record"], reply["next_event"]
             self.ring.header[_ring.EVENT_TAIL] = self._next_event
             self._delivered = batch["ended"]

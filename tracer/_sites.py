@@ -4,6 +4,7 @@ A site's phase is read from its stack, not from a flag, so an exception cannot l
 """
 
 import itertools
+import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -13,13 +14,15 @@ from torch import Tensor
 
 from nandbg._output import location
 from nandbg.tracer._cache import Cache
-from nandbg.tracer._frames import Frame, Frames, Owner, Place, places_from
+from nandbg.tracer._frames import Frame, Frames, Owner, Place, name_of_file, places_from
 from nandbg.tracer._journal import Journal, Priority
 from nandbg.tracer._names import NO_MODULE, ModuleName
 
 _MAX_DEPTH = 200
 _REMEMBERED = 100_000  # sites
 ENGINE = "_engine_run_backward"
+ENVIRONMENT, COMPILED_REGION = "environment", "compiled_region"  # as ops
+_GENERATED = ("_functorch/_aot_autograd/", "_inductor/", "fx/graph_module.py")
 _OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py")
 _CONTAINERS = ("Tensor", "Module", "Sequential")
 _PLUMBING = ("__call__", "apply", "backward", "forward", "wrapper", "inner")
@@ -36,6 +39,7 @@ class Site:
     forward_op: str | None = None
     name: str | None = None
     via: str | None = None
+    region: str | None = None  # the function that torch.compile made it from
     in_hook: bool = False
     is_custom: bool = False  # in the backward of an autograd.Function
     id: int = field(default=0, compare=False)
@@ -43,7 +47,11 @@ class Site:
     @property
     def where(self) -> str:
         frame = self.frame
-        return location(frame.code.co_filename, frame.line) if frame else location(None, None)
+        return (
+            location(name_of_file(frame.code.co_filename), frame.line)
+            if frame
+            else location(None, None)
+        )
 
 
 class Sites:
@@ -70,7 +78,8 @@ class Sites:
         phase = _phase(frames, node is not None)
         if node is None or phase != "backward":
             stack = _visible(frames)
-            return self._intern(Site(phase, op, stack, _location(stack), module, via=_via(stack)))
+            site = Site(phase, op, stack, _location(stack), module, via=_via(stack))
+            return self._intern(replace(site, region=_region(stack)))
         inside = _visible(_inside_engine(frames))
         own = None if node.is_custom and _is_custom_backward(inside) else _user_frame(inside)
         site = replace(node, op=op, stack=inside + node.stack)
@@ -107,6 +116,12 @@ class Sites:
             known = self._here.put(key, (site, places))
         return known[0]
 
+    def in_function(self, place: Place, op: str, name: str) -> Site:
+        """An input that a function has just returned. It is the location, even in a library."""
+        frame, caller = self._frames.at(*place), self.here(op, "input", name)
+        site = replace(caller, stack=(frame, *caller.stack), frame=frame)
+        return self._intern(replace(site, via=frame.code.co_qualname))
+
     def as_input(self, site: Site, op: str = "input") -> Site:
         """Where a tensor that torch did not compute is first seen."""
         return self._intern(replace(site, phase="input", op=op, node=None, forward_op=None))
@@ -130,7 +145,7 @@ class Sites:
             if known := self._sites.get(site):
                 return known
             site = replace(site, id=next(self._site_ids))
-            copied = ("id", "phase", "op", "node", "forward_op", "name", "via")
+            copied = ("id", "phase", "op", "node", "forward_op", "name", "via", "region")
             self._journal.emit(
                 Priority.DEFINITION,
                 "sites",
@@ -185,14 +200,36 @@ def _user_frame(stack: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in stack if frame.owner is Owner.USER), None)
 
 
+def _compiled_depth(stack: Sequence[Frame]) -> int:
+    """How many of the innermost frames run a compiled graph. Dynamo has rewritten their lines."""
+    inside = itertools.takewhile(lambda frame: frame.owner is Owner.TORCH, stack)
+    if not any(frame.in_torch.startswith(_GENERATED) for frame in inside):
+        return 0
+    calls = (
+        i for i, f in enumerate(stack, 1) if f.in_torch and f.code.co_name == "compile_wrapper"
+    )
+    return next(calls, 0)
+
+
+def _region(stack: Sequence[Frame]) -> str | None:
+    if not (depth := _compiled_depth(stack)):
+        return None
+    code = next((frame.code for frame in stack[:depth] if frame.owner is not Owner.TORCH), None)
+    if code is None:
+        return "a module of torch's"
+    name = re.sub(r"torch_dynamo_resume_in_|_at_\d+", "", code.co_qualname)
+    return f"{name} ({location(name_of_file(code.co_filename), code.co_firstlineno)})"
+
+
 def _location(stack: Sequence[Frame]) -> Frame | None:
+    stack = stack[_compiled_depth(stack) :]
     outside_torch = (frame for frame in stack if frame.owner is not Owner.TORCH)
     return _user_frame(stack) or next(outside_torch, None)
 
 
 def _via(stack: Sequence[Frame]) -> str | None:
     """The library function that the location's line called, such as Normal.log_prob."""
-    frame = _location(stack)
+    frame = None if _compiled_depth(stack) else _location(stack)
     for inner in reversed(stack[: stack.index(frame)] if frame else ()):
         owner, _, function = inner.code.co_qualname.rpartition(".")
         if "<" in inner.code.co_qualname or owner in _CONTAINERS or owner.startswith("_"):

@@ -19,6 +19,7 @@ from nandbg._records import Kind, pack_parameter, pack_step
 from nandbg.tracer._cache import Cache
 from nandbg.tracer._damage import Damage
 from nandbg.tracer._findings import Findings
+from nandbg.tracer._frameworks.counters import Counters
 from nandbg.tracer._guards import Guards
 from nandbg.tracer._lineage.labels import Label
 from nandbg.tracer._probe import UNMEASURED, Measure, Probe
@@ -44,6 +45,7 @@ class Steps:
         self._damage = Damage(probe, findings)
         self._trends = Trends(probe, findings)
         self.guards = Guards(probe, findings)
+        self._counters = Counters()
         self.finished = 0
         self._step = _Step()
         self._raw: Cache[int, Measure] = Cache()  # gradients as backward left them, by id()
@@ -183,6 +185,7 @@ class Steps:
         probe, step, raw, now = self._probe, self._step, self._raw, time.time()
         trained = [p for p in parameters if id(p) in step.applied or p.grad is not None]
         weights, ids = Readings(probe, trained, False), probe.parameter_ids(trained)
+        counters = self._counters.at(site)
 
         def write() -> None:
             learning_rate, number = rate() if rate else None, probe.step
@@ -201,7 +204,7 @@ class Steps:
             ]
             flags = _records.SKIPPED * step.is_skipped | _records.HAS_LOSS * (step.loss is not None)
             flags |= _records.HAS_LEARNING_RATE * (learning_rate is not None)
-            figures = (step.loss or 0.0, learning_rate or 0.0, now)
+            figures = (step.loss or 0.0, learning_rate or 0.0, now, *counters)
             probe.append(
                 b"".join([*records, pack_step(Kind.STEP, flags, site.id, number, *figures)])
             )

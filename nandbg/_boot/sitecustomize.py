@@ -10,43 +10,9 @@ import os
 import sys
 
 TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from typing import Any
 
 
-class _AfterTorchImport:
-    def __init__(self) -> None:
-        self._searching = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
-            return None
-        from importlib.util import find_spec
-
-        self._searching = True
-        try:
-            spec = find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            self._follow(spec.loader)
-        return spec
-
-    def _follow(self, loader: Any) -> None:
-        load = loader.exec_module
-
-        def load_then_trace(module: object) -> None:
-            del loader.exec_module
-            load(module)
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
-            _join_run()
-
-        loader.exec_module = load_then_trace
-
-
-def _join_run() -> None:
+def _join_run(_: object) -> None:
     try:
         from nandbg.tracer._api import join_inherited_run
 
@@ -55,6 +21,15 @@ def _join_run() -> None:
         if type(error).__name__ == "ProbeUnavailable":  # it was asked for by name
             raise SystemExit(f"nandbg: {error}") from None
         sys.stderr.write(f"nandbg: process {os.getpid()} is not traced: {error}\n")
+
+
+def _follow_ray(_: object) -> None:
+    """A driver may never import torch, and must still pass the run on."""
+    try:
+        from nandbg.tracer._api import follow_ray
+    except ImportError:
+        return
+    follow_ray()
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -72,5 +47,10 @@ def _run_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if "_NANDBG_RUN" in os.environ:
-        sys.meta_path.insert(0, _AfterTorchImport())
+        if TYPE_CHECKING:
+            from nandbg._boot.nandbg_imports import AfterImport
+        else:
+            from nandbg_imports import AfterImport
+        AfterImport("torch", _join_run)
+        AfterImport("ray", _follow_ray)
     _run_hidden_sitecustomize()

@@ -11,26 +11,38 @@ from nandbg._client import START_SECONDS, Client, is_listening, start_daemon
 from nandbg._errors import NandbgError
 from nandbg._launch import notice
 from nandbg._output import as_json, plural, render
+from nandbg._remote import checked_address, daemon_key
 from nandbg._sql import Rows
 from nandbg._store import Store
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("action", choices=("start", "status", "stop"))
+    parser.add_argument(
+        "--listen", metavar="tcp://HOST:PORT", help="with start: serve other machines too"
+    )
     add_format(parser)
 
 
 def main(options: Namespace) -> int:
-    store, pid = Store.at(), None
+    store, found = Store.at(), {}
+    if options.listen:
+        if options.action != "start":
+            options.parser.error("--listen goes with start")
+        checked_address(options.listen)
+        daemon_key(store.keys)
     if options.action == "start":
         start_daemon(store, stay=True)
     if is_listening(store):
         with Client(store) as client:
+            if options.listen:
+                client.request("listen", address=options.listen)
             if options.action == "stop":
                 _stop(client, store)
             else:
-                pid = client.request("status", stay=options.action == "start")["pid"]
-    status = {"running": pid is not None, "pid": pid, "store": str(store.folder)}
+                found = client.request("status", stay=options.action == "start")
+    status = {"running": bool(found), "pid": found.get("pid"), "store": str(store.folder)}
+    status["listening"] = found.get("listening", [])
     rows = Rows(list(status), [list(status.values())])
     print(as_json(status) if options.format == "json" else render(rows, options.format))
     return 0

@@ -15,8 +15,8 @@ from nandbg import __version__
 from nandbg._cli.options import add_format
 from nandbg._client import Client, is_listening
 from nandbg._errors import NandbgError, reason_of
-from nandbg._launch import PROBES, choice
 from nandbg._output import plural, render
+from nandbg._settings import PROBES, choice
 from nandbg._sql import Rows
 from nandbg._store import Store
 
@@ -82,9 +82,10 @@ def _store() -> _Finding:
 
 
 def _daemon() -> _Finding:
-    store = Store.at()
-    if not is_listening(store):
+    store = Store.at().through()
+    if not (store.remote or is_listening(store)):
         return "ok", "not running; a tracer starts it"
     with Client(store) as client:
         status = client.request("status")
-    return "ok", f"pid {status['pid']}, recording {plural(len(status['runs']), 'run')}"
+    where = f" at {store.remote.address}" if store.remote else ""
+    return "ok", f"pid {status['pid']}{where}, recording {plural(len(status['runs']), 'run')}"

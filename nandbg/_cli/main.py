@@ -8,18 +8,22 @@ import sys
 from collections.abc import Sequence
 
 from nandbg import __version__
-from nandbg._cli import daemon, doctor, query, repl, repro, run, runs, why
+from nandbg._cli import daemon, doctor, keys, query, repl, repro, run, runs, why
 from nandbg._errors import NandbgError, reason_of
 from nandbg._output import printable
 
-_COMMANDS = (run, why, query, repl, runs, repro, daemon, doctor)
+_COMMANDS = (run, why, query, repl, runs, repro, daemon, keys, doctor)
 _EPILOG = """\
 environment:
   NANDBG_DIR         the store, where runs are kept (default: ./.nandbg)
   NANDBG_PROBE       auto, native or python (default: auto)
   NANDBG_ON_HARM     report or raise (default: report)
   NANDBG_STATISTICS  deferred treats CPU tensors as it would a GPU's (default: auto)
-  NANDBG_ADDRESS     reserved for a daemon on another machine; leave it unset
+  NANDBG_COMPILED    keep, or eager to switch torch.compile off and get exact lines
+  NANDBG_BUDGET      the size that a run's file stays within (default: 1GB)
+  NANDBG_ADDRESS     tcp://HOST:PORT of a daemon on another machine
+  NANDBG_KEY         the client's key for that daemon (default: keys/client.key in the store)
+  NANDBG_JOB         launches that give the same job are one run
   CXX, CXXFLAGS      build the native probe, which is kept under XDG_CACHE_HOME
   NO_COLOR           turns colour off
 

@@ -7,8 +7,7 @@ nandbg query help
 
 from argparse import ArgumentParser, Namespace
 
-from nandbg._cli.options import add_format, add_run
-from nandbg._store import Store
+from nandbg._cli.options import add_format, add_run, store_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,5 +19,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> int:
     from nandbg.repl._session import Session
 
-    Session(Store.at(), options.run, options.format).execute(" ".join(options.text))
+    session = Session(store_of(options), options.run, options.format, options.trial)
+    session.execute(" ".join(options.text))
     return 0

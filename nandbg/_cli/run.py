@@ -10,15 +10,23 @@ import signal
 import subprocess
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from types import FrameType
 
 from nandbg import _ring
+from nandbg._cli.options import add_address
 from nandbg._client import Client
+from nandbg._diagnosis.unheard import say_what_went_unheard
 from nandbg._errors import NandbgError
-from nandbg._launch import HARM_ACTIONS, PROBES, STATISTICS, Launch, choice, notice, refuse_address
-from nandbg._store import Store, start_stamp
+from nandbg._launch import Launch, notice
+from nandbg._outbox import send_leftovers
+from nandbg._runs import OpenRun, RemoteTrace, TracePath
+from nandbg._settings import COMPILED, HARM_ACTIONS, PROBES, STATISTICS, choice, launch_for
+from nandbg._store import start_stamp
 
+_SETTINGS = ("name", "address", "probe", "on_harm", "compiled", "budget")
+_BATCH_SECONDS = _SWEEP_SECONDS = 5.0
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 
@@ -28,29 +36,29 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--name", help="the run's name (default: the script's name and the time)")
     parser.add_argument("--probe", choices=PROBES, help="overrides NANDBG_PROBE")
     parser.add_argument("--on-harm", choices=HARM_ACTIONS, help="overrides NANDBG_ON_HARM")
+    parser.add_argument("--compiled", choices=COMPILED, help="overrides NANDBG_COMPILED")
+    parser.add_argument("--budget", metavar="SIZE", help="overrides NANDBG_BUDGET")
+    add_address(parser)
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def main(options: Namespace) -> int:
     program = _program(options)
+    script = program[1].replace(".", "_") if program[0] == "-m" else program[0]
     try:
-        refuse_address(None)
         choice("NANDBG_STATISTICS", None, STATISTICS)
-        probe = choice("NANDBG_PROBE", options.probe, PROBES) or "auto"
-        on_harm = choice("NANDBG_ON_HARM", options.on_harm, HARM_ACTIONS) or "report"
+        launch = launch_for(None, script, **{name: getattr(options, name) for name in _SETTINGS})
     except ValueError as error:
         raise NandbgError(f"{error}.") from None
-    store = Store.at()
-    store.create()
-    script = program[1].replace(".", "_") if program[0] == "-m" else program[0]
-    launch = replace(Launch.new(store, options.name, script, probe, on_harm), parent=os.getpid())
+    launch = replace(launch, parent=os.getpid())
+    launch.store.create()
     command = [sys.executable, *program]
     status = _wait_for(command, {**os.environ, **launch.variables(os.environ)})
     try:
         _finish(launch, command)
     except (NandbgError, OSError) as error:
-        notice(f"the run is not fully stored: {error}")
+        notice(f"{error} The rest of the run waits on this disk, for the next command to store.")
     if status < 0:  # die as the program did, so that a shell or scheduler sees the same
         with contextlib.suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
@@ -95,14 +103,28 @@ def _is_in_foreground() -> bool:
 
 def _finish(launch: Launch, command: list[str]) -> None:
     """Have the daemon store what the program left in its rings, and close the file."""
-    store = launch.store
-    latest = store.traces()[:1]
+    store, run = launch.store, launch.run
+    if store.remote:
+        with Client(store) as client:
+            send_leftovers(store, client, _BATCH_SECONDS)
+            reply = client.request("traces", _BATCH_SECONDS, job=launch.job, run=run)
+        traces: Sequence[TracePath] = [RemoteTrace(store, one) for one in reply["runs"]]
+        run = reply["run"]
+    else:
+        traces = store.traces()
     # The program may have started a run of its own, with install(name=...).
-    if not latest or start_stamp(latest[0]) < start_stamp(store.trace(launch.run)):
+    if not traces or start_stamp(store.trace(traces[0].stem)) < start_stamp(store.trace(run)):
         _leave_empty_run(launch, command)
     if store.rings():
         with Client.started(store) as client:
-            client.request("sweep", 60)
+            if store.remote:
+                send_leftovers(store, client, _BATCH_SECONDS)
+            else:
+                client.request("sweep", _SWEEP_SECONDS)
+    for trace in traces:
+        if trace.stem == run:
+            with contextlib.suppress(NandbgError), OpenRun(trace, timeout=_SWEEP_SECONDS) as source:
+                say_what_went_unheard(source)
 
 
 def _leave_empty_run(launch: Launch, command: list[str]) -> None:

@@ -3,24 +3,24 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
-from nandbg._cli.options import add_format
+from nandbg._cli.options import add_address, add_format, store_of
 from nandbg._output import printable, render, short_path
-from nandbg._runs import find_run, list_runs
+from nandbg._runs import find_run, list_runs, traces_in
 from nandbg._sql import Rows
-from nandbg._store import Store
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--run", metavar="NAME_OR_FILE", help="list only this run")
+    add_address(parser)
     add_format(parser)
 
 
 def main(options: Namespace) -> int:
-    store = Store.at()
-    runs = list_runs([find_run(store, options.run)] if options.run else store.traces())
+    store = store_of(options)
+    runs = list_runs([find_run(store, options.run)] if options.run else traces_in(store))
     if not runs.rows:
         hint = "`nandbg run SCRIPT` records one"
-        print(printable(f"there are no runs in {store.folder}; {hint}"), file=sys.stderr)
+        print(printable(f"there are no runs in {store}; {hint}"), file=sys.stderr)
     if options.format != "table":
         print(render(runs, options.format))
     elif runs.rows:

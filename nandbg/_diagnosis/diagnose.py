@@ -1,27 +1,32 @@
 """Putting a diagnosis together."""
 
+from dataclasses import replace
+
 from nandbg._diagnosis import evidence
-from nandbg._diagnosis.evidence import PROCESS_SPAN, Cause, Row
+from nandbg._diagnosis.crossings import Crossings
+from nandbg._diagnosis.evidence import PROCESS_SPAN, WHO, Cause, Row
 from nandbg._diagnosis.explanation import first_nan, is_masked_too_late, notes_on, what_happened
 from nandbg._diagnosis.facts import Facts
 from nandbg._diagnosis.model import Diagnosis
-from nandbg._diagnosis.reasons import reason_for
+from nandbg._diagnosis.processes import counters_at, on_the_others, on_the_trials, unwatched
+from nandbg._diagnosis.reasons import FIND_THE_COMPILED_LINE, reason_for
 from nandbg._diagnosis.trend import trend_behind
-from nandbg._diagnosis.verdict import status_of
+from nandbg._diagnosis.verdict import status_of, trials_of
 from nandbg._output import location, plural
 from nandbg._sql import Source
 
-_HARM_FIELDS = ("kind", "step", "message", "file", "line", "rank", "via")
+_HARM_FIELDS = ("kind", "step", "message", "file", "line", "via", *WHO)
+_WARNING_FIELDS = ("code", "step", "message", "file", "line", "rank", "trial")
 _ENDINGS = ("exception", "exit")
 _SELECTING = ("where", "index", "masked_select", "masked_fill", "masked_fill_", "nan_to_num")
 _SUMMARY = """
-    SELECT (SELECT state FROM run), (SELECT count(DISTINCT step) FROM steps),
-        count(*), count(DISTINCT site_id) FROM raw.ops WHERE born_nan OR born_inf"""
+    SELECT (SELECT state FROM run), (SELECT steps FROM run), count(*), count(DISTINCT site_id)
+    FROM raw.ops WHERE (born_nan OR born_inf) AND site_id IN (SELECT site FROM sites)"""
 _LOST = """
     SELECT sum(records), min(first_step), max(last_step) FROM gaps WHERE reason = 'lost'"""
-_RECEIVED = """
+_EXPLAINED = """
     SELECT finding_id FROM raw.causes JOIN raw.births ON id = birth_id
-    GROUP BY finding_id HAVING arg_min(provenance, created_id) = 'received'"""
+    GROUP BY finding_id HAVING arg_min(provenance, created_id) != 'received'"""
 _FORWARD_SITE = """
     SELECT site_id FROM raw.ops WHERE (has_nan OR has_inf) AND id = (
         SELECT forward_id FROM raw.nodes
@@ -30,16 +35,32 @@ _FORWARD_SITE = """
 
 def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnosis:
     """Of the run's first harm, or of one incident, given by its process's uid and its number."""
-    status, warnings = status_of(source), _warnings(source)
-    incidents = _from(source, evidence.incidents(source), incident)
-    if not incidents:
-        explanation = status.doubt or _summary(source)
-        return Diagnosis(status.verdict, explanation=explanation, warnings=warnings)
-    causes = evidence.causes(source, incidents)
-    first = incidents[0]
+    crossings, everyones = Crossings(source), evidence.incidents(source)
+    incidents = _story(source, crossings, everyones, incident)
+    trial, trials = incidents[0]["trial"] if incidents else None, trials_of(source).dicts()
+    status = status_of(source)
+    if incidents:
+        diagnosis = _of_harm(source, crossings, incidents)
+        remarks = [on_the_others(everyones, incidents[0]), status.doubt]
+    else:
+        diagnosis = Diagnosis(status.verdict, explanation=status.doubt or _summary(source))
+        remarks = []
+    return replace(
+        diagnosis,
+        warnings=[
+            w for w in _warnings(source, crossings) if trial is None or w["trial"] in (trial, None)
+        ],
+        notes=[*diagnosis.notes, *filter(None, [*remarks, on_the_trials(trials, trial)])],
+        unwatched=unwatched(source),
+        trials=trials,
+    )
+
+
+def _of_harm(source: Source, crossings: Crossings, incidents: list[Row]) -> Diagnosis:
+    causes, first = crossings.causes(incidents), incidents[0]
     if not causes[first["id"]]:
-        explanation = status.doubt or "The trace does not show where the value came from."
-        return Diagnosis("harmed", None, _harm(first), explanation=explanation, warnings=warnings)
+        explanation = "The trace does not show where the value came from."
+        return Diagnosis("harmed", None, _harm(first), explanation=explanation)
     origin, *others = causes[first["id"]]
     later_damage = _by_another_birth(incidents, causes, origin)
     incidents, path = _consequences(incidents, causes, origin)
@@ -53,40 +74,49 @@ def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnos
     trend = trend_behind(source, origin)
     if trend and trend["kind"] == "drift":
         fixes.append("Look for what drives the drift, too.")
+    if origin.site.get("region") and reason.code != "inside-compiled":
+        fixes.append(FIND_THE_COMPILED_LINE)
+    counters = origin.birth["details"].get("counters") or counters_at(
+        source, origin.birth["id"] // PROCESS_SPAN, origin.birth["step"], incidents
+    )
     return Diagnosis(
         "harmed",
-        origin=origin.as_origin(),
+        origin=origin.as_origin() | {"counters": counters},
         harm=_harm(first),
         path=path,
         explanation=what_happened(facts, reason, first),
         fixes=fixes,
-        warnings=warnings,
         reason=reason.code,
         trend=trend,
-        notes=[
-            *notes_on(source, facts, incidents, path),
-            *filter(None, [later_damage, status.doubt]),
-        ],
+        notes=[*notes_on(source, facts, incidents, path), *filter(None, [later_damage])],
         incidents=[_harm(one) for one in incidents],
     )
 
 
-def _from(source: Source, incidents: list[Row], chosen: tuple[str, int] | None) -> list[Row]:
-    """The first incident of each kind in one process, starting at the chosen one."""
+def _story(
+    source: Source, crossings: Crossings, incidents: list[Row], chosen: tuple[str, int] | None
+) -> list[Row]:
+    """The first incident of each kind, in the process that knows the most about the harm."""
     if not incidents:
         return []
+    firsts = {one["process"]: one for one in reversed(incidents)}
     if chosen is None:  # a rank that was only sent the value knows the least
-        received = {finding for [finding] in source.sql(_RECEIVED).rows}
-        start = min(incidents, key=lambda incident: incident["id"] in received)["id"]
+        explained = {finding for [finding] in source.sql(_EXPLAINED).rows}
+        start = min(firsts.values(), key=lambda one: (one["id"] not in explained, one["time"]))
     else:
         [[process]] = source.sql("SELECT process FROM raw.processes WHERE uid = ?", chosen[:1]).rows
-        start = process * PROCESS_SPAN + chosen[1]
-    end = (start // PROCESS_SPAN + 1) * PROCESS_SPAN
-    incidents = [incident for incident in incidents if start <= incident["id"] < end]
-    firsts: dict[str, Row] = {}
+        [start] = [one for one in incidents if one["id"] == process * PROCESS_SPAN + chosen[1]]
+    if len(firsts) > 1:
+        for origin in crossings.causes([start])[start["id"]][:1]:
+            sender = firsts.get(origin.birth["id"] // PROCESS_SPAN, start)
+            reached = [one.birth["id"] for one in crossings.causes([sender])[sender["id"]]]
+            if sender["process"] != start["process"] and origin.birth["id"] in reached:
+                start = sender
+    by_kind: dict[str, Row] = {}
     for incident in incidents:
-        firsts.setdefault(incident["kind"], incident)
-    return list(firsts.values())
+        if incident["process"] == start["process"] and incident["id"] >= start["id"]:
+            by_kind.setdefault(incident["kind"], incident)
+    return list(by_kind.values())
 
 
 def _consequences(
@@ -120,7 +150,8 @@ def _by_another_birth(
 
 
 def _harm(incident: Row) -> Row:
-    return {name: incident[name] for name in _HARM_FIELDS}
+    counters = incident["details"].get("counters", {})
+    return {**{name: incident[name] for name in _HARM_FIELDS}, "counters": counters}
 
 
 def _dropped_by(source: Source, origin: Cause, incident: Row) -> Row | None:
@@ -135,12 +166,12 @@ def _dropped_by(source: Source, origin: Cause, incident: Row) -> Row | None:
     return next((fate for fate in dropping if fate["op"] in _SELECTING), None)
 
 
-def _warnings(source: Source) -> list[Row]:
+def _warnings(source: Source, crossings: Crossings) -> list[Row]:
     stored = evidence.warnings(source)
-    causes = evidence.causes(source, stored)
+    causes = crossings.causes(stored)
     warnings = [
         {
-            **{name: warning[name] for name in ("code", "step", "message", "file", "line", "rank")},
+            **{name: warning[name] for name in _WARNING_FIELDS},
             "origin": next((cause.as_origin() for cause in causes[warning["id"]]), None),
         }
         for warning in stored
@@ -151,7 +182,7 @@ def _warnings(source: Source) -> list[Row]:
             f"the daemon fell behind, and {plural(int(lost), 'record')} from steps {first_step} "
             f"to {last_step} never reached it. Harm is found without them; queries may miss ops"
         )
-        unplaced = dict.fromkeys(("file", "line", "rank", "origin"))
+        unplaced = dict.fromkeys(("file", "line", "rank", "trial", "origin"))
         warnings.append(
             {"code": "records-lost", "step": first_step, "message": message, **unplaced}
         )

@@ -1,16 +1,15 @@
 """The births that reached no harm, by site, with what became of them."""
 
 from nandbg._diagnosis import evidence
+from nandbg._diagnosis.crossings import Crossings
 from nandbg._diagnosis.evidence import Row
 from nandbg._output import location
-from nandbg._sql import Rows, Source
+from nandbg._sql import Rows, Source, id_list
 
 _COLUMNS = ["file", "line", "phase", "op", "node", "kind", "births", "first_step", "last_step"]
 # An incident cites a limited number of births, so a cited one stands for its site in that step.
 _BIRTHS = """
-    WITH cited AS (
-        SELECT b.site_id, b.step FROM raw.causes c
-        JOIN raw.incidents i ON i.id = c.finding_id JOIN raw.births b ON b.id = c.birth_id),
+    WITH cited AS (SELECT site_id, step FROM raw.births WHERE id IN ({cited})),
     harm AS (
         SELECT id // 1000000000000 AS process, min(next_record_id) AS first_id
         FROM raw.incidents GROUP BY 1)
@@ -30,13 +29,20 @@ _FATES = {
     "scrubbed": "the gradients were replaced or dropped before the optimizer applied them",
     "absorbed": "{op} at {place} gave finite values",
     "overwritten": "{op} at {place} overwrote it",
+    "sent": "it was pickled or sent to another process, and did no harm there",
     "left torch": "it left torch at {place}",
     "tested": "it was only tested, at {place}",
 }
 
 
 def dismissed(source: Source) -> Rows:
-    births = source.sql(_BIRTHS).dicts()
+    incidents = evidence.incidents(source)
+    causes = [
+        *evidence.causes(source, incidents).values(),
+        *Crossings(source).causes(incidents).values(),
+    ]
+    cited = {cause.birth["id"] for some in causes for cause in some}
+    births = source.sql(_BIRTHS.format(cited=id_list(cited))).dicts()
     fates = evidence.fates(source, {birth["site"] for birth in births})
     rows = [
         [*(birth[column] for column in _COLUMNS), birth["rank"], _reason(birth, fates)]

@@ -10,11 +10,13 @@ Row = dict[str, Any]
 PROCESS_SPAN = 10**12  # of ids
 
 _FINDINGS = """
-    SELECT f.*, s.file, s.line, s.via, s.rank, s.name
-    FROM raw.{table} f LEFT JOIN sites s ON s.site = f.site_id ORDER BY {order}"""
+    SELECT f.*, s.file, s.line, s.via, s.name, p.process, p.rank, p.role, p.trial, p.host, p.pid
+    FROM raw.{table} f LEFT JOIN sites s ON s.site = f.site_id
+    JOIN processes p ON p.process = f.id // 1000000000000 ORDER BY {order}"""
 _SITES = """
-    SELECT s.*, f.first_column, f.end_column
+    SELECT s.*, f.first_column, f.end_column, p.role, p.host, p.pid
     FROM sites s JOIN raw.sites r ON r.id = s.site LEFT JOIN raw.frames f ON f.id = r.frame_id
+    JOIN processes p USING (process)
     WHERE s.site IN ({ids})"""
 _CAUSES = """
     SELECT b.*, c.op_ids, c.site_ids, c.steps, c.inferred, c.finding_id
@@ -25,7 +27,19 @@ _FATES = """
     SELECT f.birth_site_id, f.fate, s.op, s.phase, s.file, s.line, s.via
     FROM raw.fates f JOIN sites s ON s.site = f.site_id
     WHERE f.birth_site_id IN ({ids}) ORDER BY f.rowid"""
-_SITE_FIELDS = ("phase", "op", "node", "forward_op", "module", "file", "line", "rank", "via")
+WHO = ("rank", "process", "role", "trial", "host", "pid")
+_SITE_FIELDS = (
+    "phase",
+    "op",
+    "node",
+    "forward_op",
+    "module",
+    "file",
+    "line",
+    "via",
+    "region",
+    *WHO,
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,7 @@ class Cause:
         return {
             **{name: birth[name] for name in ("id", "step", "kind")},
             **{name: site.get(name) for name in (*_SITE_FIELDS, "model", "source", "name")},
+            **{name: birth["details"].get(name) for name in ("episode", "time_step")},
             "columns": None if None in span else span,
         }
 

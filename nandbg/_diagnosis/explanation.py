@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from nandbg._diagnosis.evidence import PROCESS_SPAN, Cause, Row
 from nandbg._diagnosis.facts import Facts
+from nandbg._diagnosis.processes import who
 from nandbg._diagnosis.reasons import Reason, reason_for
 from nandbg._output import location, number, plural
 from nandbg._sql import Source, id_list
@@ -131,6 +132,17 @@ def _parameter_names(source: Source, incident: Row, ids: list[int]) -> list[str]
 
 def _on_the_link(path: list[Row]) -> str | None:
     for left, back in pairwise(path):
+        if back["process"] != left["process"]:
+            link = " That these are the same value is inferred." * back["inferred"]
+            return (
+                f"It went from {who(left)} to {who(back)}, which first had it at step "
+                f"{back['step']}, at {_place(back)}.{link}"
+            )
+        if back["inferred"] and left["op"] == "environment":
+            return (
+                f"A tensor first held such a value at step {back['step']}, at {_place(back)}. That "
+                "it came from the environment is inferred."
+            )
         if back["inferred"]:
             return (
                 f"It left torch at {_place(left)}, and a non-finite value came back at "

@@ -43,6 +43,16 @@ class Facts:
         return str(self.cause.site.get("via") or "")
 
     @property
+    def region(self) -> str:
+        return str(self.cause.site.get("region") or "a function")
+
+    @property
+    def moment(self) -> str:
+        if "episode" not in self.details:
+            return ""
+        return f", at time step {self.details['time_step']} of episode {self.details['episode']}"
+
+    @property
     def provenance(self) -> str:
         return str(self.cause.birth["provenance"])
 

@@ -21,6 +21,8 @@ class Diagnosis:
     trend: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
     incidents: list[dict[str, Any]] = field(default_factory=list)
+    unwatched: list[str] = field(default_factory=list)
+    trials: list[dict[str, Any]] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON: NaN and the infinities are strings."""

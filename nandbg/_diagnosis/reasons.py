@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from nandbg._diagnosis import checks
 from nandbg._diagnosis.facts import Facts
 
 
@@ -19,57 +20,9 @@ class Reason(NamedTuple):
     fix: str
 
 
-_LOGS = ("log", "log2", "log10")
-_EXPONENTIALS = ("exp", "exp2", "expm1", "cosh", "sinh")
-_SPREADS = ("std", "var", "std_mean", "var_mean")
-_CASTS = ("to_copy", "copy", "to")
-_ROOTS = ("sqrt", "rsqrt", "std")
-_LENGTHS = ("hypot", "atan2", "linalg_vector_norm", "norm", "cdist_forward", "euclidean_dist")
-_AT_THE_EDGE = ("acos", "asin", "acosh", "atanh")
-_DECOMPOSITIONS = ("linalg_eigh", "linalg_eig", "linalg_svd")
-_WITHOUT_POLES = ("mul", "add", "sub", "sum", "mean", "prod", "var", "linalg_vector_norm")
-_BOUNDED = ("acos", "asin", "atanh", "erfinv")
-
-
-def _is_slope_at_zero(f: Facts, ops: tuple[str, ...]) -> bool:
-    return f.phase == "backward" and f.forward_op in ops and f.divisor == 0
-
-
-def _is_row_masked(f: Facts) -> bool:
-    row = f.details.get("row", {})
-    if not row and "softmax" in f.op and f.is_nan and f.others:  # no operands came off the device
-        return all(cause.birth["provenance"] == "deliberate" for cause in f.others)
-    return bool(row) and row["masked"] == row["length"]
-
-
-def _has_too_few_samples(f: Facts) -> bool:
-    if f.op not in _SPREADS or not f.tensors or not f.is_nan:
-        return False
-    samples = math.prod(f.tensors[0]["shape"]) / max(math.prod(f.details["shape"]), 1)
-    return bool(samples <= f.argument("correction").get("value", 1))
-
-
-def _are_all_ignored(f: Facts) -> bool:
-    target, ignored = f.argument("target"), f.argument("ignore_index").get("value")
-    return "nll_loss" in f.op and bool(target) and target["min"] == target["max"] == ignored
-
-
-def _is_outside_domain(f: Facts) -> bool:
-    has_domain = f.op in ("sqrt", "rsqrt", "log1p", "acosh", *_LOGS, *_BOUNDED)
-    return f.is_nan and (has_domain or (f.op == "pow" and f.x < 0))
-
-
-def _is_at_pole(f: Facts) -> bool:
-    return f.op in ("atanh", "erfinv", "logit") and _overflows(f)
-
-
-def _overflows(f: Facts) -> bool:
-    return f.were_finite and not f.is_nan
-
-
-def _is_product(f: Facts) -> bool:
-    return f.op in ("mm", "addmm", "bmm", "baddbmm", "mv", "dot", "convolution", "linear", "matmul")
-
+FIND_THE_COMPILED_LINE = (
+    'For the exact line, run it again with NANDBG_COMPILED=eager or install(compiled="eager").'
+)
 
 _VALUES_FROM_OUTSIDE = (
     Reason(
@@ -79,10 +32,24 @@ _VALUES_FROM_OUTSIDE = (
         "Initialise it, with torch.zeros or an nn.init function.",
     ),
     Reason(
+        "from-the-environment",
+        lambda f: f.provenance == "environment",
+        "{f.via} returned {f.kind} in its {f.cause.site[name]}{f.moment}",
+        "Find out why the environment gave that. Until then, end or drop such episodes in a "
+        "wrapper, so that the value reaches no buffer or running average.",
+    ),
+    Reason(
+        "inside-compiled",
+        lambda f: f.op == "compiled_region",
+        "{f.kind} was born inside what torch.compile made of {f.region}, whose fused ops cannot be "
+        "told apart",
+        FIND_THE_COMPILED_LINE,
+    ),
+    Reason(
         "from-another-rank",
         lambda f: f.provenance == "received",
         "{f.kind} arrived from another process, through {f.op}",
-        "Look at the other ranks' reports. `nandbg why` prefers one that has its own origin.",
+        "Trace every rank into one run. If none of them held the value, the reduction overflowed.",
     ),
     Reason(
         "infinite-constant",
@@ -124,7 +91,7 @@ _IN_BACKWARD = (
     ),
     Reason(
         "log-slope-at-zero",
-        lambda f: _is_slope_at_zero(f, _LOGS),
+        lambda f: checks.is_slope_at_zero(f, checks.LOGS),
         "The input of log was exactly 0, and the backward of log divides the gradient by it, even "
         "where the gradient is 0",
         "Take log_softmax of the logits instead of the log of probabilities, or use "
@@ -132,21 +99,21 @@ _IN_BACKWARD = (
     ),
     Reason(
         "infinite-slope",
-        lambda f: _is_slope_at_zero(f, _ROOTS),
+        lambda f: checks.is_slope_at_zero(f, checks.ROOTS),
         "{f.forward_op} has an infinite slope at 0, so its backward divided by zero",
         "Keep its input above 0, as in (x + 1e-8).sqrt(), or use torch.linalg.vector_norm, whose "
         "gradient at 0 is 0.",
     ),
     Reason(
         "fractional-power-at-zero",
-        lambda f: _is_slope_at_zero(f, ("pow",)),
+        lambda f: checks.is_slope_at_zero(f, ("pow",)),
         "A fractional power has an infinite derivative at 0: the first if it is below 1, and a "
         "higher one otherwise",
         "Keep the base above 0, as in (x + 1e-8) ** p.",
     ),
     Reason(
         "no-slope-at-origin",
-        lambda f: _is_slope_at_zero(f, _LENGTHS),
+        lambda f: checks.is_slope_at_zero(f, checks.LENGTHS),
         "{f.forward_op} has no derivative where all its inputs are 0, so its backward divided by "
         "zero",
         "Keep the point off the origin: write it as (x.square().sum(-1) + 1e-12).sqrt(), or mask "
@@ -154,13 +121,13 @@ _IN_BACKWARD = (
     ),
     Reason(
         "slope-at-edge",
-        lambda f: _is_slope_at_zero(f, _AT_THE_EDGE),
+        lambda f: checks.is_slope_at_zero(f, checks.AT_THE_EDGE),
         "{f.forward_op} has an infinite slope at the edge of its domain",
         "Clamp its input a little inside, as in x.clamp(-1 + 1e-6, 1 - 1e-6).",
     ),
     Reason(
         "repeated-eigenvalues",
-        lambda f: _is_slope_at_zero(f, _DECOMPOSITIONS),
+        lambda f: checks.is_slope_at_zero(f, checks.DECOMPOSITIONS),
         "Two eigenvalues or singular values were equal, and the backward of {f.forward_op} "
         "divides by the gaps between them",
         "Separate them with a small diagonal of distinct values, or avoid differentiating the "
@@ -171,20 +138,20 @@ _IN_BACKWARD = (
 _OF_WHOLE_TENSORS = (
     Reason(
         "fully-masked-row",
-        _is_row_masked,
+        checks.is_row_masked,
         "Every entry of a softmax row was masked by {f.infinity}, which leaves 0/0",
         "Leave at least one entry of each row unmasked, or mask with torch.finfo(x.dtype).min "
         "and zero those rows afterwards.",
     ),
     Reason(
         "all-targets-ignored",
-        _are_all_ignored,
+        checks.are_all_ignored,
         "Every target was ignore_index, so the mean loss is 0/0",
         'Skip such batches, or use reduction="sum" and divide by the count clamped to 1.',
     ),
     Reason(
         "impossible-alignment",
-        lambda f: f.op == "ctc_loss" and _overflows(f),
+        lambda f: f.op == "ctc_loss" and checks.overflows(f),
         "A target has no alignment with its input, as when it is longer, so its loss is infinite",
         "Drop samples whose input is shorter than the target plus its repeated labels, or pass "
         "zero_infinity=True.",
@@ -197,7 +164,7 @@ _OF_WHOLE_TENSORS = (
     ),
     Reason(
         "too-few-samples",
-        _has_too_few_samples,
+        checks.has_too_few_samples,
         "{f.op} was taken over a single element, so its n - 1 denominator is 0",
         "Drop or merge one-element batches, or pass correction=0.",
     ),
@@ -242,13 +209,13 @@ _DIVISIONS = (
     ),
     Reason(
         "tiny-scale",
-        lambda f: _overflows(f) and abs(f.divisor) < 1e-3 and "log_prob" in f.via,
+        lambda f: checks.overflows(f) and abs(f.divisor) < 1e-3 and "log_prob" in f.via,
         "A division by the distribution's spread (about {f.divisor:.0e}) overflowed {f.dtype}",
         "Bound the scale, as in log_std.clamp(min=-12).",
     ),
     Reason(
         "tiny-divisor",
-        lambda f: _overflows(f) and abs(f.divisor) < 1e-3,
+        lambda f: checks.overflows(f) and abs(f.divisor) < 1e-3,
         "A division by a tiny number (about {f.divisor:.0e}) overflowed {f.dtype}",
         "Bound the divisor from below, as in d.clamp(min=1e-6). Backward divides by its square.",
     ),
@@ -270,14 +237,14 @@ _OTHER_ARITHMETIC = (
     ),
     Reason(
         "log-of-zero",
-        lambda f: f.op in _LOGS and _overflows(f),
+        lambda f: f.op in checks.LOGS and checks.overflows(f),
         "{f.op} was taken of 0, which gives -inf",
         "Unless that is meant as a mask, keep its input above 0, as in x.clamp(min=1e-8).log(), or "
         "use log_softmax or logsigmoid.",
     ),
     Reason(
         "log1p-of-minus-one",
-        lambda f: f.op == "log1p" and _overflows(f),
+        lambda f: f.op == "log1p" and checks.overflows(f),
         "log1p was taken of -1, which gives -inf; in {f.dtype} a probability near 1 rounds to 1",
         "Work from the logits, with logsigmoid(-x) or binary_cross_entropy_with_logits.",
     ),
@@ -289,64 +256,66 @@ _OTHER_ARITHMETIC = (
     ),
     Reason(
         "pole",
-        _is_at_pole,
+        checks.is_at_pole,
         "{f.op} was taken at the edge of its domain, where it is infinite",
         "Clamp its input a little inside, as in x.clamp(-1 + 1e-6, 1 - 1e-6), or keep the value "
         "from before it was squashed.",
     ),
     Reason(
         "outside-domain",
-        _is_outside_domain,
+        checks.is_outside_domain,
         "{f.op} was given a value outside its domain",
         "Clamp its input into the domain, or produce it with a function that stays there, such as "
         "softplus.",
     ),
     Reason(
         "cast-overflow",
-        lambda f: f.op in _CASTS and _overflows(f),
+        lambda f: f.op in checks.CASTS and checks.overflows(f),
         "A finite value did not fit when it was cast to {f.limit}",
         "Keep it in the wider dtype, or clamp it first. For a mask, use torch.finfo(dtype).min.",
     ),
     Reason(
         "exp-overflow",
-        lambda f: f.op in _EXPONENTIALS and _overflows(f),
+        lambda f: f.op in checks.EXPONENTIALS and checks.overflows(f),
         "{f.op} of a large number overflowed {f.limit}",
         "Bound the exponent, as in x.clamp(max=20).exp(), or use a stable form such as sigmoid, "
         "softplus or logsumexp.",
     ),
     Reason(
         "squared-gradient-overflow",
-        lambda f: f.phase == "optimizer" and f.op == "addcmul" and _overflows(f),
+        lambda f: f.phase == "optimizer" and f.op == "addcmul" and checks.overflows(f),
         "The optimizer squared a huge gradient, which overflowed {f.limit}",
         "Clip the gradients before the step, and look for what makes them so large.",
     ),
     Reason(
         "float16-gradient-overflow",
-        lambda f: f.dtype == "float16" and f.phase == "backward" and _overflows(f),
+        lambda f: f.dtype == "float16" and f.phase == "backward" and checks.overflows(f),
         "A gradient computed by {f.op} overflowed {f.limit}",
         "Use torch.amp.GradScaler, which skips such steps and lowers the scale, or use bfloat16.",
     ),
     Reason(
         "float16-overflow",
-        lambda f: f.dtype == "float16" and _overflows(f),
+        lambda f: f.dtype == "float16" and checks.overflows(f),
         "The result of {f.op} overflowed {f.limit}",
         "Use bfloat16, run this layer in float32, or normalise its input.",
     ),
     Reason(
         "product-overflow",
-        lambda f: _is_product(f) and f.were_finite,
+        lambda f: checks.is_product(f) and f.were_finite,
         "A matrix product of very large values overflowed {f.limit}",
         "Bound what feeds it: normalise or reset a carried state, or lower the learning rate.",
     ),
     Reason(
         "loss-overflow",
-        lambda f: f.op in ("mse_loss", "smooth_l1_loss", "huber_loss") and _overflows(f),
+        lambda f: f.op in ("mse_loss", "smooth_l1_loss", "huber_loss") and checks.overflows(f),
         "The error was so large that {f.op} overflowed {f.limit}",
         "Lower the learning rate, or scale the inputs and targets to about 1.",
     ),
     Reason(
         "arithmetic-overflow",
-        lambda f: (f.op in _WITHOUT_POLES or (f.op == "pow" and f.y > 0)) and _overflows(f),
+        lambda f: (
+            (f.op in checks.WITHOUT_POLES or (f.op == "pow" and f.y > 0)) and checks.overflows(f)
+        ),
         "The result of {f.op} overflowed {f.limit}",
         "Bound or rescale its operands, or compute this line in a wider dtype.",
     ),
@@ -356,7 +325,7 @@ _OTHER_ARITHMETIC = (
 GENERIC = (
     Reason(
         "overflow",
-        _overflows,
+        checks.overflows,
         "{f.op} made Inf from finite operands: it overflowed {f.limit}, or met a pole",
         "Bound or rescale its operands, or compute this line in a wider dtype.",
     ),

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from nandbg._diagnosis.model import Diagnosis
+from nandbg._diagnosis.processes import who
 from nandbg._output import location, number, printable, short_path
 
 Row = dict[str, Any]
@@ -21,12 +22,13 @@ _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 def report(diagnosis: Diagnosis) -> str:
-    origin = diagnosis.origin
-    blocks = [_wrapped(_headline(diagnosis))]
-    if origin:
-        blocks.append(_snippet(origin))
     sections = [line for label, texts in _sections(diagnosis) for line in _section(label, texts)]
-    return printable("\n\n".join(filter(None, [*blocks, "\n".join(sections)])))
+    return printable("\n\n".join(filter(None, [in_brief(diagnosis), "\n".join(sections)])))
+
+
+def in_brief(diagnosis: Diagnosis) -> str:
+    blocks = [_wrapped(_headline(diagnosis)), diagnosis.origin and _snippet(diagnosis.origin)]
+    return printable("\n\n".join(str(block) for block in blocks if block))
 
 
 def _headline(diagnosis: Diagnosis) -> str:
@@ -35,13 +37,27 @@ def _headline(diagnosis: Diagnosis) -> str:
     by_kind = {incident["kind"]: incident for incident in diagnosis.incidents}
     worst = next((by_kind[kind] for kind in _SEVERITY if kind in by_kind), diagnosis.harm)
     damage, origin = worst["message"].rstrip(".:"), diagnosis.origin
-    if origin is None or origin["step"] != worst["step"]:
-        damage += f" at step {worst['step']}"
+    # A process that takes no optimizer steps, such as a loader worker, is always at step 0.
+    is_stepless = origin and origin.get("process") != worst.get("process") and not origin["step"]
+    if origin is None or is_stepless or origin["step"] != worst["step"]:
+        damage += f" at {_step(worst)}"
+    trial = f"in trial {worst['trial']}, " if worst.get("trial") else ""
     if origin is None:
-        return f"harmed: {damage}."
+        return f"harmed: {trial}{damage}."
     born = _BORN.get(origin["phase"], f"was born in {origin['phase']}")
-    rank = f", on rank {origin['rank']}" if origin.get("rank") else ""
-    return f"harmed: {damage}. The cause {born} at step {origin['step']}{rank}."
+    when, where = "" if is_stepless else f" at {_step(origin)}", ""
+    if origin.get("role") == "rank" or (
+        origin.get("rank") and origin.get("role") in ("main", None)
+    ):
+        where = f", on rank {origin['rank']}"
+    elif origin.get("role") not in ("main", "trial", None):
+        where = f", in {who(origin)}"
+    return f"harmed: {trial}{damage}. The cause {born}{when}{where}."
+
+
+def _step(row: Row) -> str:
+    counters = ", ".join(f"{name} {value}" for name, value in row.get("counters", {}).items())
+    return f"step {row['step']}" + f" ({counters})" * bool(counters)
 
 
 def _snippet(origin: Row) -> str:
@@ -66,9 +82,10 @@ def _snippet(origin: Row) -> str:
 def _op_of(origin: Row) -> str:
     op = f"{origin['op']} in {origin['node']}" if origin.get("node") else origin["op"]
     if origin["phase"] == "input":
-        op = {"watch": f"watched as {origin.get('name')}"}.get(
-            op, "input" if op in _INPUT_OPS else op
-        )
+        named = {"watch": f"watched as {origin.get('name')}", "environment": origin.get("name")}
+        op = named.get(op, "input" if op in _INPUT_OPS else op)
+    if origin.get("region"):
+        return f"{op}, in compiled {origin['region']}".removeprefix("compiled_region, ")
     module = ".".join(dict.fromkeys(filter(None, (origin.get("model"), origin.get("module")))))
     via = origin.get("via") if origin.get("via") not in (op, module) else None
     inside = f"{module} ({via})" if module and via else module or via
@@ -80,9 +97,14 @@ def _sections(diagnosis: Diagnosis) -> Iterator[tuple[str, list[str]]]:
         yield "what", [diagnosis.explanation]
         yield "trend", _trend(diagnosis.trend) if diagnosis.trend else []
         yield "path", [_path(diagnosis)] if diagnosis.path else []
-        yield "note", diagnosis.notes
+    yield "note", diagnosis.notes
+    yield "unseen", [f"Not watched: {'; '.join(diagnosis.unwatched)}."] * bool(diagnosis.unwatched)
     for warning in diagnosis.warnings:
-        yield "warn", [f"At step {warning['step']}, {warning['message']} [{warning['code']}]."]
+        trial = f" of trial {warning['trial']}" * bool(warning.get("trial"))
+        yield (
+            "warn",
+            [f"At step {warning['step']}{trial}, {warning['message']} [{warning['code']}]."],
+        )
     yield "help", [" ".join(diagnosis.fixes)]
     if diagnosis.harm is not None:
         yield "next", [_next(diagnosis)]
@@ -137,7 +159,9 @@ def _path(diagnosis: Diagnosis) -> str:
 def _stages(path: list[Row], home: str | None) -> Iterator[str]:
     step = path[0]["step"]
     for index, hop in enumerate(path):
-        if hop["inferred"]:
+        if hop["process"] != path[max(index - 1, 0)]["process"]:
+            yield who(hop) + " (inferred)" * hop["inferred"]
+        elif hop["inferred"]:
             yield "outside torch (inferred)"
         if hop["step"] != step:
             step = hop["step"]

@@ -3,12 +3,21 @@
 from dataclasses import dataclass
 
 from nandbg._output import plural
-from nandbg._sql import Source
+from nandbg._sql import Rows, Source
 
 _STATUS = """
-    SELECT EXISTS (FROM incidents), EXISTS (FROM raw.ops),
-        (SELECT coalesce(sum(lost_events), 0) FROM raw.processes),
+    SELECT EXISTS (FROM incidents), EXISTS (FROM sites),
+        (SELECT coalesce(sum(records), 0) FROM gaps WHERE reason = 'lost evidence'),
         (SELECT min(failure) FROM processes)"""
+_TRIALS = """
+    SELECT trial,
+        CASE WHEN trial IN (SELECT trial FROM incidents) THEN 'harmed'
+             WHEN bool_or(failure IS NOT NULL OR lost_events > 0) THEN 'unknown'
+             ELSE 'healthy' END AS verdict,
+        (SELECT min(step) FROM incidents WHERE incidents.trial = p.trial) AS harm_step,
+        max(last_step) AS last_step, count(*) AS processes
+    FROM raw.processes p WHERE trial IS NOT NULL AND raw.is_shown(trial)
+    GROUP BY trial ORDER BY trial"""
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,10 @@ def status_of(source: Source) -> Status:
     elif not (has_ops or is_harmed):
         doubt = "Nothing was recorded: the program ran no torch op while it was traced."
     return Status("harmed" if is_harmed else "unknown" if doubt else "healthy", doubt)
+
+
+def trials_of(source: Source) -> Rows:
+    return source.sql(_TRIALS)
 
 
 def verdict_of(source: Source) -> str:

@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from nandbg._records import BORN_INF, BORN_NAN, HAS_NAN, INLINE_INPUTS, VALUE, Kind
-from nandbg.tracer._lineage.labels import Birth, Hop, Label, extended, union
+from nandbg.tracer._cache import Cache
+from nandbg.tracer._lineage.labels import Birth, Hop, Label, Provenance, extended, union
 from nandbg.tracer._lineage.snapshot import Snapshot
 from nandbg.tracer._ops import names
 from nandbg.tracer._probe import Probe
@@ -37,6 +38,7 @@ class _Taint(NamedTuple):
 class Ancestry:
     def __init__(self, probe: Probe) -> None:
         self.scalars: dict[int, list[float]] = {}  # non-finite arguments, by record
+        self.exchanged: Cache[int, Site] = Cache()  # writes that a collective may have replaced
         self._probe = probe
         self._recent: OrderedDict[int, _Taint] = OrderedDict()
         self._first: dict[int, _Taint] = {}
@@ -97,6 +99,9 @@ class Ancestry:
             "deferred": True,
             "unsure": is_unsure,
         }
+        collective = next(filter(None, map(self.exchanged.get, inputs)), None)
+        if collective is not None and is_born and not scalars:
+            site, provenance, facts = collective, Provenance.RECEIVED, self._layout(record)
         snapshot = Snapshot(facts, not_kept="they were on a device, and were not copied back")
         birth = Birth(hop.record, hop.step, site, kind, provenance, hop.record, inputs, snapshot)
         return union([inherited, births.labelled(birth, earlier)])

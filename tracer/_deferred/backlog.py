@@ -88,6 +88,11 @@ class Backlog:
         writer = self._probe.writer(dense)
         self.later(lambda: self._ancestry.escape(writer, site))
 
+    def exchange(self, dense: Tensor, site: Site, send: Callable[[Label], None]) -> None:
+        writer = self._probe.writer(dense)
+        self._ancestry.exchanged.put(writer, site)
+        self.later(lambda: send(self._ancestry.label_of(writer)))
+
     def fetch(self, tensor: Tensor) -> Fetch:
         fetch = Fetch(tensor)
         with self._lock:

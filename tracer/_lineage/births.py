@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +13,7 @@ from nandbg.tracer._lineage.attribution import Output, Share
 from nandbg.tracer._lineage.elements import Mask
 from nandbg.tracer._lineage.escapes import Escapes
 from nandbg.tracer._lineage.flow import mentions_infinity
+from nandbg.tracer._lineage.handoffs import arrival_of
 from nandbg.tracer._lineage.labels import (
     Birth,
     Hop,
@@ -88,13 +90,14 @@ class Births:
         site: Site,
         made: Allocation | None = None,
         provenance: Provenance = Provenance.INPUT,
+        facts: dict[str, Any] | None = None,
+        earlier: Label = (),
     ) -> Label:
         """Write the record of a non-finite input, and return its label.
 
         `made` is the op that first had the tensor, if its contents were not scanned then.
         """
         probe = self._probe
-        earlier: Label = ()
         input_site, step = (made.site, made.step) if made else (site, probe.step)
         if input_site.phase != "input":
             input_site = probe.sites.as_input(site)
@@ -104,6 +107,8 @@ class Births:
         if provenance is Provenance.INPUT:
             provenance, earlier = self._of_input(input_site, stats, dense)
         snapshot = self._snapshots.of_input(dense, stats, mask, input_site.id)
+        if snapshot is not None:
+            snapshot.facts |= facts or {"arrival": arrival_of(dense)}
         kind, created = "nan" if stats.nan else "inf", made.record if made else record
         birth = Birth(record, step, input_site, kind, provenance, created, (), snapshot)
         return self.labelled(birth, earlier)

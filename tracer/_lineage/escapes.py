@@ -9,7 +9,7 @@ from torch import Tensor
 from nandbg.tracer._cache import Cache
 from nandbg.tracer._lineage.flow import can_reach
 from nandbg.tracer._lineage.labels import Hop, Label, extended
-from nandbg.tracer._sites import Site
+from nandbg.tracer._sites import ENVIRONMENT, Site
 from nandbg.tracer._stats import Stats, to_list
 
 _KEPT_PER_SITE = 16  # the first few, and as many of the latest
@@ -45,14 +45,21 @@ class Escapes:
         escape = _Escape(extended(label, hop), self._count, pattern, _fingerprint(dense))
         (exit.first if len(exit.first) < _KEPT_PER_SITE else exit.latest).append(escape)
 
+    def latest(self) -> Label:
+        last = [(exit.latest or exit.first)[-1] for exit in self._exits.values()]
+        return max(last, key=lambda escape: escape.order).label if last else ()
+
     def behind(self, site: Site, stats: Stats, dense: Tensor | None) -> Label:
         """The label of the escaped value that most likely came back as this tensor or number."""
         best: tuple[tuple[int, int], Label] = ((0, self._count), ())
         for exit in self._exits.values():
-            flows = can_reach(exit.site, site)
+            # What an environment gives is there to be trained on, however often it is bad.
+            is_given = exit.site.op == ENVIRONMENT
+            flows = None if is_given else can_reach(exit.site, site)
+            escapes = 0 if is_given else len(exit.first)
             for escape in (*exit.first, *exit.latest):
                 if stats.nan or escape.pattern[2]:  # Python makes NaN of Inf, but not Inf of NaN
-                    strength = _strength(escape, flows, len(exit.first), stats, dense)
+                    strength = _strength(escape, flows, escapes, stats, dense)
                     if (strength, escape.order) > best[0]:
                         best = ((strength, escape.order), escape.label)
         return best[1]

@@ -21,6 +21,7 @@ class Provenance(StrEnum):
     INPUT = "input"
     UNINITIALISED = "uninitialised"
     RECEIVED = "received"  # through a collective
+    ENVIRONMENT = "environment"  # an observation or a reward
     SCALAR = "scalar"  # a Python number that was already non-finite
     DELIBERATE = "deliberate"  # an infinity that the program wrote on purpose
 

@@ -1,5 +1,7 @@
 """Writing births, their paths and their fates to the evidence ring."""
 
+import itertools
+
 from nandbg._output import json_ready
 from nandbg.tracer._cache import Cache
 from nandbg.tracer._journal import Journal, Priority
@@ -13,6 +15,7 @@ _EXAMPLES_PER_SITE = 3
 class Ledger:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
+        self._findings = itertools.count(1)
         self._examples: Cache[int, int] = Cache()
         self._fates: Cache[tuple[int, str, int], bool] = Cache()
         self._with_operands: Cache[int, bool] = Cache()
@@ -24,7 +27,9 @@ class Ledger:
             self._examples.put(birth.site.id, seen + 1)
             self._store(birth, Priority.EXAMPLE)
 
-    def cite(self, finding: int, label: Label) -> None:
+    def cite(self, label: Label) -> int:
+        """Store the causes of a finding, and return the id that it must then be stored under."""
+        finding = next(self._findings)
         for birth, hops in label:
             self._store(birth, Priority.FINDING)
             self._journal.emit(
@@ -37,6 +42,7 @@ class Ledger:
                 steps=[hop.step for hop in hops],
                 inferred=[hop.inferred for hop in hops],
             )
+        return finding
 
     def keep_operands(self, birth: Birth) -> None:
         snapshot = birth.snapshot

@@ -1,5 +1,6 @@
 """What the probes call when an op makes, reads or overwrites a non-finite value."""
 
+import math
 import threading
 from collections.abc import Sequence
 
@@ -14,9 +15,11 @@ from nandbg.tracer._lineage.attribution import Output, Share, attribute
 from nandbg.tracer._lineage.births import Births
 from nandbg.tracer._lineage.escapes import Escapes
 from nandbg.tracer._lineage.fates import Fates
+from nandbg.tracer._lineage.handoffs import Handoffs
 from nandbg.tracer._lineage.labels import Hop, Label, extended, union
 from nandbg.tracer._lineage.ledger import Ledger
 from nandbg.tracer._lineage.operands import Operand, Operands, dense_parts, is_plain, view_key
+from nandbg.tracer._lineage.outside import Outside
 from nandbg.tracer._lineage.reader import Reader
 from nandbg.tracer._lineage.taint import Region, Taints
 from nandbg.tracer._ops import RUNNING_STATISTICS, SMALL_OPERAND, Call
@@ -33,6 +36,8 @@ class Lineage:
         self.births = Births(probe, self.ledger, escapes)
         self._reader = Reader(probe, self._taints, self.births)
         self.fates = Fates(probe, self.ledger, escapes, self._taints, self._reader)
+        self._handoffs = Handoffs(probe, journal, self.ledger)
+        self.outside = Outside(probe, self.births, escapes, self._handoffs)
         self._lock = threading.RLock()
 
     def coarsen(self) -> None:
@@ -64,6 +69,30 @@ class Lineage:
         with self._lock:
             operand = self._reader.read(dense, site)
             self.fates.escaped(dense, operand.stats, operand.label, site)
+            if site.op == "numpy":  # as Ray sends weights and batches
+                self._handoffs.sent("numpy", dense, operand.label, site)
+
+    def pickled(self, tensor: Tensor) -> None:
+        dense = dense_part(tensor)
+        if dense is not None and not self._probe.is_deferred(dense) and self._taints.of(dense):
+            site = self._probe.sites.here("pickle")
+            self._handoffs.sent("pickle", dense, self.label_of(dense, site), site)
+
+    def stand_ins(self, dense: Tensor, site: Site) -> list[Tensor]:
+        """Single elements with a tensor's writer and labels, which can outlive it at no cost."""
+        probe, parts = self._probe, []
+        if not probe.writer(dense):
+            self.first_seen(dense, site)
+        if not probe.is_deferred(dense) and probe.is_marked(dense):
+            with self._lock:
+                parts = self._reader.read(dense, site).parts
+        values = [math.nan if part.is_nan else math.inf for part in parts] or [0.0]
+        tensors = [torch.full((1,), value, dtype=torch.float32, device="cpu") for value in values]
+        for tensor in tensors:
+            probe.set_writer(tensor, probe.writer(dense))
+        for tensor, part in zip(tensors, parts, strict=False):
+            self._taints.written(tensor, [Region(part.label, None)])
+        return tensors
 
     def watched(self, dense: Tensor, site: Site, is_from_outside: bool) -> None:
         probe = self._probe
@@ -82,6 +111,17 @@ class Lineage:
 
     def first_seen(self, dense: Tensor, site: Site) -> None:
         self._take_in(dense, site, self._probe.sites.as_input(site))
+
+    def exchanging(self, tensors: Sequence[Tensor], site: Site) -> None:
+        """A collective is about to send these, or to write another process's values over them."""
+        probe = self._probe
+        for dense in dense_parts(tensors):
+            if probe.is_deferred(dense):
+                probe.deferred.exchange(
+                    dense, site, lambda label: self._handoffs.sent("collective", None, label, site)
+                )
+            elif self._taints.of(dense):
+                self._handoffs.sent("collective", dense, self.label_of(dense, site), site)
 
     def adopt(self, call: Call, site: Site) -> None:
         dense = dense_part(call.results[0])

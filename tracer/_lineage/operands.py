@@ -60,7 +60,10 @@ def dense_parts(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def all_tensors(call: Call) -> list[Tensor]:
-    return [tensor for argument in call.args for tensor in tensors_in(argument)]
+    """all_gather's outputs are a list of lists."""
+    nested = [item for argument in call.args if type(argument) is list for item in argument]
+    lists = [item for item in nested if type(item) is list]
+    return [tensor for argument in (*call.args, *lists) for tensor in tensors_in(argument)]
 
 
 def is_plain(call: Call) -> bool:

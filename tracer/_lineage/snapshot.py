@@ -25,6 +25,7 @@ from nandbg.tracer._lineage.operands import (
     with_tensors,
 )
 from nandbg.tracer._ops import Call, Op
+from nandbg.tracer._sites import COMPILED_REGION
 from nandbg.tracer._stats import Stats, dense_part, to_list, widened
 
 MAX_OPERAND_BYTES = 2 * 2**20
@@ -32,6 +33,7 @@ _SITE_BYTES, _ALL_BYTES = 6 * 2**20, 32 * 2**20
 _OVERHEAD_BYTES = 4096  # of the Python objects around a snapshot
 _SAMPLES = 8
 _ALONG_A_ROW = ("_softmax", "_log_softmax", "softmax", "log_softmax")
+_FUSED = "they were inside a compiled region. Run it again with NANDBG_COMPILED=eager"
 
 Index = tuple[int, ...]
 
@@ -87,7 +89,8 @@ class Snapshots:
         snapshot.output = next(i for i, t in enumerate(call.written()) if t is output.tensor)
         snapshot.stand_ins = [a["name"] for a in facts["arguments"] if a.get("overwritten")]
         if kept is None:
-            snapshot.not_kept = self._refusal(plain, size, site)
+            is_fused = call.op.name == COMPILED_REGION
+            snapshot.not_kept = _FUSED if is_fused else self._refusal(plain, size, site)
             if snapshot.not_kept is None:
                 snapshot.args = with_tensors(call.args, lambda tensor: _copy(tensor, operands))
         return self._charged(snapshot, site, _OVERHEAD_BYTES + (size if snapshot.args else 0))

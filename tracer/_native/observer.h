@@ -251,13 +251,23 @@ inline void distrust() {
 inline void note_collective(const Op& op, c10::ArrayRef<const c10::IValue> inputs) {
   const uint32_t site = input_site(site_here(op, running_node()), &op);
   distrust();
-  const Lock lock(state->mutex);
+  std::vector<at::Tensor> tensors, notable;
+  const auto collect = [&](const at::Tensor& tensor, int) {
+    if (is_ordinary(tensor)) tensors.push_back(tensor);
+  };
   for (const c10::IValue& input : inputs) {
-    Call::for_tensors(input, [&](const at::Tensor& tensor, int) {
-      if (!is_ordinary(tensor)) return;
-      state->storages.of(tensor).allocation = {site, state->step, state->ring.position()};
-    });
+    const auto items = input.isList() ? input.toListRef() : c10::ArrayRef<c10::IValue>(input);
+    for (const c10::IValue& item : items) Call::for_tensors(item, collect);  // it may be a list
   }
+  {
+    const Lock lock(state->mutex);
+    for (const at::Tensor& tensor : tensors) {
+      StorageState& storage = state->storages.of(tensor);
+      storage.allocation = {site, state->step, state->ring.position()};
+      if (storage.marked || is_deferred(tensor)) notable.push_back(tensor);
+    }
+  }
+  if (!notable.empty()) with_python([&] { state->python.attr("exchanging")(notable, site); });
 }
 
 // Torch boxes the arguments of every inner op for a callback that then ignores them. Where there

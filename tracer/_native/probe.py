@@ -160,6 +160,10 @@ class NativeProbe(Probe):
         self.guarded(self.lineage.op_failed, Call(self._ops[op], args), self.sites.by_id(site))
 
     @hidden_from_compiler
+    def exchanging(self, tensors: list[Tensor], site: int) -> None:
+        self.guarded(self.lineage.exchanging, tensors, self.sites.by_id(site))
+
+    @hidden_from_compiler
     def settle(self) -> None:
         self.guarded(self.deferred.settle)
 

@@ -1,0 +1,195 @@
+"""Gymnasium: noticing the method that first returns a non-finite observation or reward."""
+
+import contextlib
+import functools
+import math
+import operator
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nandbg.tracer._frameworks.counters import counters_now
+from nandbg.tracer._lineage.outside import Arrival
+from nandbg.tracer._patches import Patches, hidden_from_compiler
+from nandbg.tracer._probe import Probe
+
+# What each method returns, in order. The last four return it bare.
+_RETURNS = {
+    "step": ("observation", "reward"),
+    "reset": ("observation",),
+    **dict.fromkeys(("observation", "observations"), ("observation",)),
+    **dict.fromkeys(("reward", "rewards"), ("reward",)),
+}
+_MAX_DEPTH = 8  # of nested observations
+
+
+@dataclass(slots=True)
+class _Call:
+    env: object
+    method: str
+    inner: dict[str, Arrival] = field(default_factory=dict)  # what calls inside this one returned
+
+
+class _Running(threading.local):
+    call: _Call | None = None
+
+
+class Environments:
+    def __init__(self, probe: Probe, patches: Patches) -> None:
+        self._probe, self._outside, self._patches = probe, probe.lineage.outside, patches
+        self._running = _Running()
+        self._clocks: dict[int, list[int]] = {}  # by an env's id(): its episode and time step
+        self._bases: tuple[type, ...] = ()
+        self._new_classes: list[weakref.ref[type]] = []
+        patches.after_import("gymnasium", self._follow)
+
+    def _follow(self, gymnasium: Any) -> None:
+        self._bases = (gymnasium.Env, gymnasium.vector.VectorEnv)
+        self._patches.on_undo(self._unwrap_all)
+        for base in self._bases:
+            self._on_subclassing(base)
+        for kind in self._classes():
+            self._wrap_methods(kind)
+
+    def _on_subclassing(self, base: Any) -> None:
+        if "__init_subclass__" in vars(base):
+            return
+
+        def subclassed(kind: Any, /, **kwargs: Any) -> None:
+            super(base, kind).__init_subclass__(**kwargs)
+            self._wrap_methods(kind)
+            self._new_classes.append(weakref.ref(kind))
+
+        base.__init_subclass__ = classmethod(subclassed)
+        self._patches.on_undo(lambda: delattr(base, "__init_subclass__"))
+
+    def _classes(self) -> Iterator[type]:
+        waiting = list(self._bases)
+        while waiting:
+            subclasses: list[type] = type.__subclasses__(waiting.pop())
+            waiting += subclasses
+            yield from (mixed_in for kind in subclasses for mixed_in in kind.__mro__)
+
+    def _wrap_methods(self, kind: type) -> None:
+        for name in _RETURNS:
+            if type(function := vars(kind).get(name)) is types.FunctionType:
+                setattr(kind, name, _Method(function, functools.partial(self._call, name)))
+
+    def _unwrap_all(self) -> None:
+        for kind in self._classes():
+            for name in _RETURNS:
+                if isinstance(method := vars(kind).get(name), _Method):
+                    setattr(kind, name, method.function)
+
+    def _look_again(self) -> None:
+        """cloudpickle, which Ray uses, makes a class first and gives it its methods afterwards."""
+        while self._new_classes:
+            for kind in getattr(self._new_classes.pop()(), "__mro__", ()):
+                self._wrap_methods(kind)
+
+    def _call(self, name: str, function: Any, env: object, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._probe.recording:
+            return function(env, *args, **kwargs)
+        if self._new_classes:
+            self._probe.guarded(self._look_again)
+        outer = self._running.call
+        if outer is None or outer.env is not env:  # else it is super()'s, or part of a step
+            self._tick(name, env)
+        call = self._running.call = _Call(env, name)
+        try:
+            result = function(env, *args, **kwargs)
+        finally:
+            self._running.call = outer
+        values = result if name in ("step", "reset") else (result,)
+        for part, value in zip(
+            _RETURNS[name], values if type(values) is tuple else (), strict=False
+        ):
+            if (bad := _non_finite_in(value)) is not None:
+                self._probe.guarded(self._returned, function, args, call, outer, part, bad)
+        return result
+
+    def _tick(self, name: str, env: object) -> None:
+        if (clock := self._clocks.get(id(env))) is None:
+            clock = self._clocks[id(env)] = [-1, 0]
+            with contextlib.suppress(TypeError):
+                weakref.finalize(env, self._clocks.pop, id(env), None).atexit = False
+        if name == "reset":
+            clock[:] = clock[0] + 1, 0
+        elif name == "step":
+            clock[:] = max(clock[0], 0), clock[1] + 1
+
+    def _returned(
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        call: _Call,
+        outer: _Call | None,
+        part: str,
+        value: object,
+    ) -> None:
+        was_given_one = bool(args) and _non_finite_in(args[0]) is not None
+        is_passed_on = was_given_one and call.method not in ("step", "reset")
+        known = outer.inner if outer and is_passed_on else call.inner
+        arrival = known.get(part) or next(iter(known.values()), None)
+        if arrival is None:
+            episode, time_step = self._clocks.get(id(call.env), (0, 0))
+            facts = {"part": part, "episode": max(episode, 0), "time_step": time_step}
+            facts["counters"] = counters_now()
+            arrival = self._outside.returned(function.__code__, value, facts, was_given_one)
+            call.inner[part] = arrival
+        if outer is None:
+            self._outside.given_to_the_program(arrival)
+        else:
+            outer.inner.setdefault(part, arrival)
+
+
+class _Method:
+    """Stands in a class for a function, and pickles as that function: checkpoints hold classes."""
+
+    def __init__(self, function: Any, around: Callable[..., Any]) -> None:
+        self.function = function
+        self.__isabstractmethod__ = getattr(function, "__isabstractmethod__", False)
+
+        @functools.wraps(function)
+        @hidden_from_compiler
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return hook(function, *args, **kwargs) if args else function(**kwargs)
+
+        hook, self._wrapper = _Hook(around), wrapper
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._wrapper.__get__(instance, owner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.function,), 0)
+
+
+class _Hook:
+    """For a wrapper that was copied out of its class, as Ray does for an actor's methods."""
+
+    def __init__(self, around: Callable[..., Any]) -> None:
+        self._around = around
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._around(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((operator.call,), 0)
+
+
+def _non_finite_in(value: object, depth: int = 0) -> object:
+    """The first number or array that is not finite, or None. Tensors have a lineage already."""
+    if isinstance(value, float | np.floating):
+        return None if math.isfinite(value) else value
+    if type(value) is np.ndarray:
+        return value if value.dtype.kind == "f" and not np.isfinite(value).all() else None
+    if isinstance(value, dict | list | tuple) and depth < _MAX_DEPTH:
+        for item in value.values() if isinstance(value, dict) else value:
+            if (found := _non_finite_in(item, depth + 1)) is not None:
+                return found
+    return None

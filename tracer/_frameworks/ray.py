@@ -1,0 +1,101 @@
+"""Ray: passing the run on to actors and tasks, telling Tune's trials apart, and seeing failures.
+
+This file does not import torch, since a driver may not.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from nandbg._launch import VARIABLE, Launch
+from nandbg.tracer._patches import Patches
+
+if TYPE_CHECKING:
+    from nandbg.tracer._session import Session
+
+_Original = Callable[..., Any]
+_TRIAL_INFO = "__trial_info__"  # where Tune puts it in a trainable's config
+
+
+class RayFollower:
+    def __init__(
+        self, session: Callable[[], "Session | None"], enter_trial: Callable[[str], None]
+    ) -> None:
+        self._session, self._enter_trial = session, enter_trial
+        # What a new worker has in its environment anyway. A worker's children get what it got.
+        self._given = os.environ.get(VARIABLE) if "RAY_RAYLET_PID" in os.environ else None
+        self._has_counted_machines = False
+        self._patches = patches = Patches()
+        patches.after_import("ray", self._patch_core)
+        patches.after_import("ray.tune.trainable.trainable", self._patch_tune)
+
+    def _patch_core(self, ray: Any) -> None:
+        self._patches.wrap(ray.actor.ActorClass, "_remote", self._create_actor)
+        self._patches.wrap(ray.remote_function.RemoteFunction, "_remote", self._submit_task)
+        self._patches.wrap(ray.exceptions.RayTaskError, "__init__", self._task_failed)
+        self._patches.after_import(
+            "ray._private.node",
+            lambda node: self._patches.wrap(node.Node, "start_raylet", self._start_raylet),
+        )
+
+    def _patch_tune(self, module: Any) -> None:
+        self._patches.wrap(module.Trainable, "__init__", self._begin_trial)
+        self._patches.wrap(module.Trainable, "reset", self._begin_trial)
+
+    def _start_raylet(self, start: _Original, *args: Any, **kwargs: Any) -> Any:
+        self._given = os.environ.get(VARIABLE)
+        return start(*args, **kwargs)
+
+    def _create_actor(self, create: _Original, *args: Any, **options: Any) -> Any:
+        with contextlib.suppress(Exception):  # Ray explains a bad runtime_env better
+            if joined := self._with_the_run(options.get("runtime_env") or {}):
+                options["runtime_env"] = joined
+        return create(*args, **options)
+
+    def _submit_task(self, submit: _Original, *args: Any, **options: Any) -> Any:
+        with contextlib.suppress(Exception):
+            info = json.loads(options.get("serialized_runtime_env_info") or "{}")
+            if joined := self._with_the_run(json.loads(info.get("serializedRuntimeEnv", "{}"))):
+                info["serializedRuntimeEnv"] = json.dumps(joined, sort_keys=True)
+                options["serialized_runtime_env_info"] = json.dumps(info)
+        return submit(*args, **options)
+
+    def _with_the_run(self, runtime_env: dict[str, Any]) -> dict[str, Any] | None:
+        """None where the worker joins the run unaided, and can be one that Ray has ready."""
+        ray, launch = sys.modules["ray"], Launch.inherited()
+        if launch is None or not ray.is_initialized():
+            return None
+        self._count_machines(ray, launch)
+        own = runtime_env.get("env_vars") or {}
+        inherited = {**(ray.get_runtime_context().runtime_env.get("env_vars") or {}), **own}
+        if os.environ[VARIABLE] == self._given and "PYTHONPATH" not in inherited:
+            return None
+        added = launch.variables({"PYTHONPATH": "${PYTHONPATH}", **inherited})
+        return {**runtime_env, "env_vars": {**own, **added}}
+
+    def _count_machines(self, ray: Any, launch: Launch) -> None:
+        session = self._session()
+        if self._has_counted_machines or launch.address or not (session and session.is_root):
+            return
+        self._has_counted_machines = True
+        if len({node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]}) > 1:
+            session.note_unwatched(
+                "Ray workers on other machines, which record to their own disks unless "
+                "NANDBG_ADDRESS names one daemon"
+            )
+
+    def _begin_trial(self, begin: _Original, trainable: Any, *args: Any, **kwargs: Any) -> Any:
+        config = args[0] if args else kwargs.get("config") or kwargs.get("new_config")
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            self._enter_trial(str(config[_TRIAL_INFO].trial_id))  # type: ignore[index]
+        return begin(trainable, *args, **kwargs)
+
+    def _task_failed(self, wrap: _Original, wrapped: Any, *args: Any, **kwargs: Any) -> None:
+        """Ray hands the exception to the caller, and the worker lives on."""
+        wrap(wrapped, *args, **kwargs)
+        error, session = sys.exception(), self._session()
+        if error is not None and session is not None:
+            session.swallowed(error)
