@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 # A second environment with only the oldest supported DuckDB, to open traces as a stranger would.
 OLD_DUCKDB := $(VENV)/duckdb-1.4
 
-.PHONY: demo test test-fast lint setup
+.PHONY: demo test test-all test-fast lint setup
 
 # The example fails on purpose. `nandbg why` then prints what the tracer found.
 demo: $(READY)
@@ -13,6 +13,9 @@ demo: $(READY)
 	$(BIN)/nandbg why
 
 test: $(READY) $(OLD_DUCKDB)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not exhaustive"
+
+test-all: $(READY) $(OLD_DUCKDB)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-fast: $(READY)

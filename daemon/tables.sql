@@ -63,7 +63,8 @@ CREATE TABLE raw.sites (
     id BIGINT, phase VARCHAR, op VARCHAR, node VARCHAR, forward_op VARCHAR,
     model VARCHAR, module VARCHAR, name VARCHAR,
     frame_id BIGINT, -- the source location
-    via VARCHAR, -- the library function that the location's line called
+    library_frame_id BIGINT, -- the line that called torch, if that was not the location
+    via VARCHAR, -- the function of torch's that was called, or else a library's
     region VARCHAR, -- the function that torch.compile made it from
     stack_ids BIGINT[] -- innermost first
 );

@@ -112,7 +112,7 @@ def follow_ray() -> None:
 
 
 def _enter_trial(trial: str) -> None:
-    """Tune starts an actor before it gives it a trial, and may give it another later."""
+    """Tune may give an actor another trial, which is then a process of its own in the trace."""
     launch = _session.launch if _session else Launch.inherited()
     if launch is None or launch.trial == trial:
         return

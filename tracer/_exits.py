@@ -128,7 +128,7 @@ class Exits:
         ranked: dict[int, list[Label]] = {}
         for look in self._recent():
             frame = look.site.frame
-            here = [line for code, line in lines if frame is not None and code is frame.code]
+            here = [line for code, line in lines if frame is not None and code == frame.code]
             on_the_line = frame is not None and frame.line in here
             is_guard = frame is not None and any(0 <= n - frame.line <= _NEARBY_LINES for n in here)
             is_harmless = look.is_routine or is_deliberate(look.label)

@@ -53,6 +53,7 @@ def owner_of(file: str) -> Owner:
         file.startswith((*_INSTALLED, "<frozen "))
         or "site-packages" in file
         or "dist-packages" in file
+        or file.endswith(".pyx")  # Cython's tracebacks have relative paths
         or os.path.dirname(file) == _SCRIPTS
         or (file == "<string>" and "--multiprocessing-fork" in sys.orig_argv)
     )
@@ -75,11 +76,17 @@ class Frames:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._ids = itertools.count(1)
-        self._known: Cache[tuple[int, int], Frame] = Cache()  # a Frame keeps its code's id taken
+        # Each entry holds its code, so that no other code takes that id.
+        self._known: Cache[tuple[int, int], tuple[Frame, CodeType]] = Cache()
+        # Ray unpickles a function anew for each call, and that must not make new sites.
+        self._alike: Cache[tuple[object, ...], Frame] = Cache()
 
     def at(self, code: CodeType, offset: int) -> Frame:
-        key = (id(code), offset)
-        return self._known.get(key) or self._known.put(key, self._define(code, offset))
+        if known := self._known.get((id(code), offset)):
+            return known[0]
+        alike = (code, code.co_filename, code.co_qualname, offset)
+        frame = self._alike.get(alike) or self._alike.put(alike, self._define(code, offset))
+        return self._known.put((id(code), offset), (frame, code))[0]
 
     def _define(self, code: CodeType, offset: int) -> Frame:
         file = code.co_filename

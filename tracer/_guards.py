@@ -27,6 +27,7 @@ class Guards:
         self._bad_parameters: set[int] = set()
         self._passes = self._bad_pass = 0
         self._scrubs, self._last_scrub = 0, -1
+        self._first_scrubbed: Label = ()  # of those from the site that keeps doing it
         self._skips: deque[bool] = deque(maxlen=_SKIP_WINDOW)
 
     @property
@@ -68,11 +69,16 @@ class Guards:
     def _count(self, label: Label, site: Site, backward_pass: int) -> None:
         if backward_pass > self._last_scrub:
             self._scrubs, self._last_scrub = self._scrubs + 1, backward_pass
+            if (
+                not self._first_scrubbed
+                or self._first_scrubbed[0].birth.site != label[0].birth.site
+            ):
+                self._first_scrubbed = label
             if self._scrubs == _SCRUBS:
                 message = (
                     f"non-finite gradients were replaced or dropped in {_SCRUBS} backward passes"
                 )
-                self._findings.warn("gradients-scrubbed", label, site, message)
+                self._findings.warn("gradients-scrubbed", self._first_scrubbed, site, message)
 
     def after_scaled_step(self, scaler: Any, skipped: bool, site: Site) -> None:
         self._skips.append(skipped)

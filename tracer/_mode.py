@@ -80,6 +80,8 @@ class Mode(TorchDispatchMode):
         op = _ops.get(id(func))
         if not (probe.recording and (op or isinstance(func, OpOverload))) or _modes_on_stack():
             return _run(func, args, kwargs)
+        if probe.hidden_threads and threading.get_ident() in probe.hidden_threads:
+            return _run(func, args, kwargs)
         if types and any(map(has_own_dispatch, types)):
             return NotImplemented  # the subclass runs, and its ops on plain tensors come here
         writers = None

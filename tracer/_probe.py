@@ -88,6 +88,10 @@ class Probe(ABC):
     def stop(self) -> None: ...
 
     @abstractmethod
+    def hide_thread(self, is_hidden: bool) -> bool:
+        """Say whether to ignore this thread's ops. Returns whether they were ignored before."""
+
+    @abstractmethod
     def end_step(self) -> None:
         """The weights have been measured, and anything may write to them from here on."""
 

@@ -61,6 +61,7 @@ class PythonProbe(Probe):
         super().__init__(sites, names, fail)
         self._mode = Mode(self)
         self.graph = Graph(self)
+        self.hidden_threads: set[int] = set()
         self._recorder = Recorder(self)
         self._site_cache: Cache[tuple[object, ...], tuple[Site, object]] = Cache()
         self._layouts: Cache[object, tuple[int, Callable[..., Any]]] = Cache()  # with their scanner
@@ -259,6 +260,12 @@ class PythonProbe(Probe):
         )
         is_current = state.writer >= self._trusted_since and storage.resizable()
         return (state.norm[1], 0, 0) if is_whole and is_current else None
+
+    def hide_thread(self, is_hidden: bool) -> bool:
+        thread, threads = threading.get_ident(), self.hidden_threads
+        was_hidden = thread in threads
+        (threads.add if is_hidden else threads.discard)(thread)
+        return was_hidden
 
     def end_step(self) -> None:
         self._trusted_since = self.position() if self.recording else math.inf

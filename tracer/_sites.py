@@ -145,6 +145,8 @@ class Sites:
             if known := self._sites.get(site):
                 return known
             site = replace(site, id=next(self._site_ids))
+            is_own = site.op == ENVIRONMENT or site.in_hook
+            library = None if is_own else _in_library(site.stack)
             copied = ("id", "phase", "op", "node", "forward_op", "name", "via", "region")
             self._journal.emit(
                 Priority.DEFINITION,
@@ -153,6 +155,7 @@ class Sites:
                 model=site.module.model,
                 module=site.module.path,
                 frame_id=site.frame and site.frame.id,
+                library_frame_id=library and library.id,
                 stack_ids=[frame.id for frame in site.stack],
             )
             self._sites.put(site, site)
@@ -227,10 +230,18 @@ def _location(stack: Sequence[Frame]) -> Frame | None:
     return _user_frame(stack) or next(outside_torch, None)
 
 
+def _in_library(stack: Sequence[Frame]) -> Frame | None:
+    """The line that called torch, where a library did that for the user's line."""
+    caller = next((frame for frame in stack if frame.owner is not Owner.TORCH), None)
+    return None if caller is _location(stack) or _compiled_depth(stack) else caller
+
+
 def _via(stack: Sequence[Frame]) -> str | None:
-    """The library function that the location's line called, such as Normal.log_prob."""
-    frame = None if _compiled_depth(stack) else _location(stack)
-    for inner in reversed(stack[: stack.index(frame)] if frame else ()):
+    """The function of torch's that was called, such as Normal.log_prob, or else a library's."""
+    if _compiled_depth(stack) or _location(stack) is None:
+        return None
+    in_torch = list(itertools.takewhile(lambda frame: frame.owner is Owner.TORCH, stack))
+    for inner in reversed(in_torch):
         owner, _, function = inner.code.co_qualname.rpartition(".")
         if "<" in inner.code.co_qualname or owner in _CONTAINERS or owner.startswith("_"):
             continue
@@ -238,4 +249,6 @@ def _via(stack: Sequence[Frame]) -> str | None:
             return owner
         if not function.startswith("_") and function not in _PLUMBING:
             return inner.code.co_qualname
-    return None
+    if (library := _in_library(stack)) is None:
+        return None
+    return library.code.co_qualname.rpartition("<locals>.")[2].removesuffix(".forward")

@@ -14,7 +14,9 @@ _FINDINGS = """
     FROM raw.{table} f LEFT JOIN sites s ON s.site = f.site_id
     JOIN processes p ON p.process = f.id // 1000000000000 ORDER BY {order}"""
 _SITES = """
-    SELECT s.*, f.first_column, f.end_column, p.role, p.host, p.pid
+    SELECT s.*, f.first_column, f.end_column, p.role, p.host, p.pid,
+        (SELECT {{'file': file, 'line': line, 'function': function, 'source': source}}
+         FROM raw.frames WHERE id = r.library_frame_id) AS library
     FROM sites s JOIN raw.sites r ON r.id = s.site LEFT JOIN raw.frames f ON f.id = r.frame_id
     JOIN processes p USING (process)
     WHERE s.site IN ({ids})"""
@@ -55,7 +57,10 @@ class Cause:
         span = [site.get("first_column"), site.get("end_column")]
         return {
             **{name: birth[name] for name in ("id", "step", "kind")},
-            **{name: site.get(name) for name in (*_SITE_FIELDS, "model", "source", "name")},
+            **{
+                name: site.get(name)
+                for name in (*_SITE_FIELDS, "model", "source", "name", "library")
+            },
             **{name: birth["details"].get(name) for name in ("episode", "time_step")},
             "columns": None if None in span else span,
         }

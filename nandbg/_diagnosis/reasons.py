@@ -48,7 +48,7 @@ _VALUES_FROM_OUTSIDE = (
     Reason(
         "from-another-rank",
         lambda f: f.provenance == "received",
-        "{f.kind} arrived from another process, through {f.op}",
+        "{f.kind} arrived from another process, through a collective",
         "Trace every rank into one run. If none of them held the value, the reduction overflowed.",
     ),
     Reason(

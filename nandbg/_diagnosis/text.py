@@ -27,7 +27,8 @@ def report(diagnosis: Diagnosis) -> str:
 
 
 def in_brief(diagnosis: Diagnosis) -> str:
-    blocks = [_wrapped(_headline(diagnosis)), diagnosis.origin and _snippet(diagnosis.origin)]
+    origin = diagnosis.origin
+    blocks = [_wrapped(_headline(diagnosis)), origin and _snippet(origin) + _in_library(origin)]
     return printable("\n\n".join(str(block) for block in blocks if block))
 
 
@@ -77,6 +78,15 @@ def _snippet(origin: Row) -> str:
     if len(carets) + len(_op_of(origin)) < _WIDTH:
         return "\n".join([*lines, f"{gutter} | {carets} {_op_of(origin)}"])
     return "\n".join([*lines, f"{gutter} | {carets}", f"{gutter} | {_op_of(origin)}"])
+
+
+def _in_library(origin: Row) -> str:
+    """A line such as `model.learn()` says little by itself."""
+    if not (frame := origin.get("library")):
+        return ""
+    gutter, place = " " * len(str(origin["line"])), f"{short_path(frame['file'])}:{frame['line']}"
+    source = f"{gutter}   {frame['source'].strip()}"
+    return f"\n{gutter} = in {frame['function']}, {place}\n{source}".rstrip()
 
 
 def _op_of(origin: Row) -> str:

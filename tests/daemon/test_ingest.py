@@ -6,8 +6,8 @@ import zmq
 from nandbg import _records, _ring, _wire
 from nandbg._client import Client
 from nandbg._diagnosis.diagnose import diagnose
-from nandbg._launch import Launch
 from nandbg._runs import OpenRun
+from nandbg._settings import launch_for
 from nandbg._store import Store
 
 
@@ -20,7 +20,7 @@ def store(folder):
 
 @pytest.fixture
 def ring(store):
-    launch = Launch.new(store, "test", "", "python", "report")
+    launch = launch_for(None, "test", dir=store.folder)
     identity = launch.identity("main", ["python"])
     ring = _ring.Ring.create(store.ring(launch.run, identity["uid"]), identity, 8, 256)
     yield ring

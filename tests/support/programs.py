@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -34,9 +35,9 @@ def stop_daemon(store):
             client.request("stop")
 
 
-def nandbg(folder, *arguments, input=None, **environment):
+def nandbg(folder, *arguments, input=None, under=(), **environment):
     return subprocess.run(
-        [NANDBG, *map(str, arguments)],
+        [*under, NANDBG, *map(str, arguments)],
         cwd=folder,
         env=clean_environment(**environment),
         input=input,
@@ -45,6 +46,20 @@ def nandbg(folder, *arguments, input=None, **environment):
         timeout=280,
         check=False,
     )
+
+
+def answer(folder, *arguments, **options):
+    done = nandbg(folder, *arguments, "--format", "json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+    return found
 
 
 @dataclass
@@ -83,7 +98,8 @@ class Result:
     def assert_origin(self, **expected):
         """The origin is the marked line, with these fields."""
         assert self.why.verdict == "harmed", self.stderr
-        expected = {"file": str(self.folder / "train.py"), "line": self.line(), **expected}
+        line = expected.get("line") or self.line()
+        expected = {"file": str(self.folder / "train.py"), "line": line, **expected}
         assert {name: self.why.origin[name] for name in expected} == expected, str(self.why)
 
     def assert_healthy(self, warnings=()):

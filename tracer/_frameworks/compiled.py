@@ -19,8 +19,6 @@ from nandbg.tracer._patches import Patches
 from nandbg.tracer._probe import Probe
 from nandbg.tracer._sites import COMPILED_REGION
 
-_UNSEEN = torch._C.DispatchKeySet(torch._C.DispatchKey.Python)
-
 
 class CompiledRegions:
     def __init__(self, probe: Probe, patches: Patches) -> None:
@@ -45,14 +43,15 @@ class CompiledRegions:
 
     def _run(self, run: Callable[..., Any], graph: Any, inputs: Any) -> Any:
         probe = self._probe
-        has_other_modes = torch._C._len_torch_dispatch_stack() > (probe.name == "python")
-        is_ours = probe.recording and not has_other_modes
-        begun = probe.guarded(self._begin, graph, inputs) if is_ours else None
+        begun = probe.guarded(self._begin, graph, inputs) if probe.recording else None
         if not begun:
             return run(graph, inputs)
         stand_ins, mutated, kept = begun
-        with torch._C._ExcludeDispatchKeyGuard(_UNSEEN):
+        was_hidden = probe.hide_thread(True)
+        try:
             outputs = run(graph, inputs)
+        finally:
+            probe.hide_thread(was_hidden)
         try:
             fresh = [
                 t for t in dense_parts(tensors_in(outputs)) if id(t.untyped_storage()) not in kept

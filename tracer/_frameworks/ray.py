@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from nandbg._launch import VARIABLE, Launch
@@ -42,8 +43,7 @@ class RayFollower:
         )
 
     def _patch_tune(self, module: Any) -> None:
-        self._patches.wrap(module.Trainable, "__init__", self._begin_trial)
-        self._patches.wrap(module.Trainable, "reset", self._begin_trial)
+        self._patches.wrap(module.Trainable, "reset", self._reuse_actor)
 
     def _start_raylet(self, start: _Original, *args: Any, **kwargs: Any) -> Any:
         self._given = os.environ.get(VARIABLE)
@@ -51,8 +51,9 @@ class RayFollower:
 
     def _create_actor(self, create: _Original, *args: Any, **options: Any) -> Any:
         with contextlib.suppress(Exception):  # Ray explains a bad runtime_env better
-            if joined := self._with_the_run(options.get("runtime_env") or {}):
-                options["runtime_env"] = joined
+            trial = _trial_in((options.get("kwargs") or {}).get("config"))
+            if joined := self._with_the_run(options.get("runtime_env") or {}, trial):
+                options["runtime_env"] = sys.modules["ray.runtime_env"].RuntimeEnv(**joined)
         return create(*args, **options)
 
     def _submit_task(self, submit: _Original, *args: Any, **options: Any) -> Any:
@@ -63,7 +64,9 @@ class RayFollower:
                 options["serialized_runtime_env_info"] = json.dumps(info)
         return submit(*args, **options)
 
-    def _with_the_run(self, runtime_env: dict[str, Any]) -> dict[str, Any] | None:
+    def _with_the_run(
+        self, runtime_env: dict[str, Any], trial: str | None = None
+    ) -> dict[str, Any] | None:
         """None where the worker joins the run unaided, and can be one that Ray has ready."""
         ray, launch = sys.modules["ray"], Launch.inherited()
         if launch is None or not ray.is_initialized():
@@ -71,8 +74,9 @@ class RayFollower:
         self._count_machines(ray, launch)
         own = runtime_env.get("env_vars") or {}
         inherited = {**(ray.get_runtime_context().runtime_env.get("env_vars") or {}), **own}
-        if os.environ[VARIABLE] == self._given and "PYTHONPATH" not in inherited:
+        if os.environ[VARIABLE] == self._given and not (trial or "PYTHONPATH" in inherited):
             return None
+        launch = replace(launch, trial=trial or launch.trial)
         added = launch.variables({"PYTHONPATH": "${PYTHONPATH}", **inherited})
         return {**runtime_env, "env_vars": {**own, **added}}
 
@@ -87,11 +91,10 @@ class RayFollower:
                 "NANDBG_ADDRESS names one daemon"
             )
 
-    def _begin_trial(self, begin: _Original, trainable: Any, *args: Any, **kwargs: Any) -> Any:
-        config = args[0] if args else kwargs.get("config") or kwargs.get("new_config")
-        with contextlib.suppress(AttributeError, KeyError, TypeError):
-            self._enter_trial(str(config[_TRIAL_INFO].trial_id))  # type: ignore[index]
-        return begin(trainable, *args, **kwargs)
+    def _reuse_actor(self, reset: _Original, trainable: Any, *args: Any, **kwargs: Any) -> Any:
+        if trial := _trial_in(args[0] if args else kwargs.get("new_config")):
+            self._enter_trial(trial)
+        return reset(trainable, *args, **kwargs)
 
     def _task_failed(self, wrap: _Original, wrapped: Any, *args: Any, **kwargs: Any) -> None:
         """Ray hands the exception to the caller, and the worker lives on."""
@@ -99,3 +102,8 @@ class RayFollower:
         error, session = sys.exception(), self._session()
         if error is not None and session is not None:
             session.swallowed(error)
+
+
+def _trial_in(config: object) -> str | None:
+    info = config.get(_TRIAL_INFO) if isinstance(config, dict) else None
+    return getattr(info, "trial_id", None)

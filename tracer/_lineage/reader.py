@@ -78,8 +78,7 @@ class Reader:
         storage = dense.untyped_storage()
         allocation = self._probe.allocation(dense)
         if allocation and storage.resizable():  # else NumPy shares it, and may have written it
-            is_empty = "empty" in str(allocation.site.op)
-            provenance = Provenance.UNINITIALISED if is_empty else Provenance.RECEIVED
+            provenance = _provenance_of(allocation.site)
             return self._explain(dense, stats, mask, site, allocation, provenance)
         owner, made = note_on(dense, _UNSCANNED_SINCE) or (None, None)
         made = made if owner is self._owner else None
@@ -98,3 +97,12 @@ class Reader:
         # Listed one by one, so that a later write from outside torch is a birth of its own.
         self._taints.add(dense, [region])
         return region
+
+
+def _provenance_of(site: Site) -> Provenance:
+    """A collective may receive into a buffer of its own, on a thread that has no frames."""
+    is_a_collectives = not site.stack or any(
+        f.in_torch.startswith("distributed/") for f in site.stack[:2]
+    )
+    is_empty = "empty" in str(site.op) and not is_a_collectives
+    return Provenance.UNINITIALISED if is_empty else Provenance.RECEIVED

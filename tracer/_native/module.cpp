@@ -178,6 +178,7 @@ PYBIND11_MODULE(nandbg_native, m) {
   m.def("measure", measure_all).def("parameters_of", parameters_of);
   m.def("begin_backward", begin_backward).def("end_backward", end_backward);
   m.def("unobserved", unobserved);
+  m.def("hide_thread", [](bool hide) { return std::exchange(this_thread().is_hidden, hide); });
   m.def("stack_hash", [] { return current_stack(nullptr).hash; });
   m.def("limit_vector_width", limit_vector_width);
   m.def("scan", [](Tensor tensor) {

@@ -22,7 +22,7 @@ struct Thread {
   const State* owner = nullptr;
   uint64_t next_sequence = 0;
   int exceptions = 0, inner_ops = 0;
-  bool is_muted = false;
+  bool is_muted = false, is_hidden = false;
   Call call;
   Node node;
   bool needs_python = false;
@@ -346,7 +346,7 @@ inline std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& f
   Thread& thread = this_thread();
   if (thread.running) {
     ++thread.inner_ops;
-  } else if (state->recording.load(std::memory_order_relaxed)) {
+  } else if (!thread.is_hidden && state->recording.load(std::memory_order_relaxed)) {
     guarded([&] { begin_op(thread, function); });
   }
   return nullptr;

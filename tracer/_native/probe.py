@@ -230,6 +230,9 @@ class NativeProbe(Probe):
                     measures[index] = measure_of(self, tensor.grad if gradients else tensor)
         return measures
 
+    def hide_thread(self, is_hidden: bool) -> bool:
+        return bool(self._native.hide_thread(is_hidden))
+
     def end_step(self) -> None:
         self._native.distrust()
 

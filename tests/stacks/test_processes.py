@@ -1,0 +1,190 @@
+"""One answer across threads, children, loader workers and ranks."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from programs import NANDBG, answer, clean_environment, nandbg, program
+
+pytestmark = pytest.mark.slow
+
+STEP = """
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    def step(batch):
+        optimizer.zero_grad()
+        model(batch).mean().backward()
+        optimizer.step()
+"""
+RANKS = """
+import torch.distributed as dist
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+"""
+
+
+def torchrun(folder, body, command=(NANDBG, "run")):
+    (folder / "train.py").write_text(program("") + RANKS + program(body))
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "train.py"]
+    environment = clean_environment(GLOO_SOCKET_IFNAME="lo")
+    done = subprocess.run(
+        [*command, *launcher],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_of_a_workers_births_the_one_in_the_harmful_batch_is_named(train):
+    result = train(
+        STEP
+        + """
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self): return 12
+        def __getitem__(self, index):
+            unlabelled = torch.zeros(4) / 0
+            row = torch.rand(4) - 2 * (index == 9)
+            return row.sqrt(), unlabelled  # ORIGIN
+    for batch, _ in torch.utils.data.DataLoader(Rows(), 2, num_workers=2):
+        step(batch)
+    """
+    )
+    result.assert_origin(op="sqrt", role="loader")
+    assert result.why.harm["step"] == 4
+    assert not any(hop["inferred"] for hop in result.why.path)
+    assert {row["line"] for row in result.dismissed if row["op"] == "div"} == {result.line("/ 0")}
+    assert result.stderr.count("nandbg: harmed") == 1
+
+
+def test_a_workers_harmless_nan_is_not_blamed_for_the_trainers_input(train):
+    result = train(
+        STEP
+        + """
+    unused = lambda _: torch.zeros(2, 4) / 0
+    data = torch.utils.data.DataLoader(range(3), num_workers=1, collate_fn=unused)
+    for index, _ in enumerate(data):
+        step(torch.from_numpy(np.full((3, 4), math.nan if index == 2 else 1, "f4")))  # ORIGIN
+    """
+    )
+    result.assert_origin(phase="input", role="main")
+
+
+def test_an_array_from_a_forked_child_is_joined_by_its_contents(train):
+    result = train(
+        STEP
+        + """
+    import multiprocessing
+    def produce(queue):
+        queue.put((torch.rand(3, 4) - 0.5).log().numpy())  # ORIGIN
+    queue = multiprocessing.Queue()
+    child = multiprocessing.Process(target=produce, args=(queue,))
+    child.start()
+    step(torch.from_numpy(queue.get()))
+    child.join()
+    """
+    )
+    result.assert_origin(op="log", role="child")
+
+
+def test_what_was_not_watched_is_said(train):
+    result = train("""
+    import multiprocessing, os, time
+    child = multiprocessing.Process(target=time.sleep, args=(60,), daemon=True)
+    child.start()
+    os.environ["WORLD_SIZE"] = "4"
+    tracer.install(name="late")
+    torch.ones(1)
+    with tracer.paused():
+        pass
+    """)
+    assert result.why.unwatched == [
+        "child processes that were started before install()",
+        "what ran under tracer.paused()",
+        "3 of the 4 ranks, which did not join this run",
+    ]
+    assert "Not watched: child processes" in str(result.why)
+
+
+def test_a_child_without_torch_loads_no_nandbg_and_its_own_sitecustomize_runs(folder):
+    (folder / "site").mkdir()
+    (folder / "site" / "sitecustomize.py").write_text("import sys; sys.customized = True")
+    (folder / "plain.py").write_text(
+        "import sys; print(sys.customized, {'nandbg', 'torch', 'zmq'} & set(sys.modules))"
+    )
+    done = nandbg(folder, "run", "plain.py", PYTHONPATH=str(folder / "site"))
+    assert done.stdout == "True set()\n"
+
+
+def test_harm_that_a_child_reported_only_to_a_log_is_repeated(folder):
+    (folder / "child.py").write_text(program(STEP + "    step(torch.zeros(2, 4).log())"))
+    (folder / "parent.py").write_text(
+        "import subprocess, sys; subprocess.run([sys.executable, 'child.py'], capture_output=True)"
+    )
+    done = nandbg(folder, "run", "parent.py")
+    assert "nandbg: harmed" in done.stderr
+    assert "step(torch.zeros(2, 4).log())" in done.stderr
+
+
+def test_ranks_that_each_call_install_are_one_run_and_the_sender_is_named(folder):
+    torchrun(
+        folder,
+        STEP
+        + """
+    tracer.install()
+    shares = [torch.empty(1, 4) for _ in range(2)]
+    dist.all_gather(shares, (torch.ones(1, 4) - 2 * rank).sqrt())
+    if rank == 0:
+        step(torch.cat(shares))
+    dist.destroy_process_group()
+    """,
+        command=[sys.executable],
+    )
+    why = answer(folder, "why")
+    assert (why["origin"]["op"], why["origin"]["rank"], why["harm"]["rank"]) == ("sqrt", 1, 0)
+    assert len(answer(folder, "runs")) == 1
+
+
+def test_fsdp2_and_dtensor_run_unchanged_and_are_diagnosed(folder):
+    body = """
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Shard, distribute_tensor
+    import json
+    mesh = init_device_mesh("cpu", (2,))
+    def train(fault):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+        for part in (model[0], model):
+            fully_shard(part, mesh=mesh)
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(3):
+            batch = (torch.rand(4, 4) + rank - 9 * (fault and rank == 1 and step == 2)).sqrt()
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+        spread = distribute_tensor(torch.rand(4, 4), mesh, [Shard(0)])
+        return [t.full_tensor().tolist() for t in (*model.parameters(), spread @ spread.T)]
+    runs = []
+    for probe in ("python", "native"):
+        tracer.install(probe=probe)
+        runs.append(train(False))
+    train(True)
+    tracer.uninstall()
+    if rank == 0:
+        print(json.dumps([run == train(False) for run in runs]))
+    else:
+        train(False), train(False)
+    dist.destroy_process_group()
+    """
+    done = torchrun(folder, body)
+    assert json.loads(done.stdout) == [True, True]
+    assert "tracing is off" not in done.stderr
+    origin = answer(folder, "why")["origin"]
+    assert (origin["op"], origin["rank"], origin["role"]) == ("sqrt", 1, "rank")

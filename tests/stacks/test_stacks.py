@@ -1,0 +1,142 @@
+"""The program for each stack, under `nandbg run` and with the real library.
+
+Each takes many seconds to start. `make test-all` also runs those marked `exhaustive`.
+"""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+from namespaces import RAY_OFFLINE, loopback_only
+from programs import MARK, answer, nandbg
+
+pytestmark = pytest.mark.slow
+
+PROGRAMS = Path(__file__).with_name("programs")
+EXPECTED = tomllib.loads((PROGRAMS / "expected.toml").read_text())
+FIELDS = ("phase", "step", "op", "node", "kind", "rank")
+REPAIRS = {
+    "rllib_ppo": ("mean().sqrt()", "mean().add(1e-8).sqrt()"),
+    "sb3_ppo_bad_reward": ("BAD if self.clock == 210 else reward", "reward"),
+    "lightning_worker_nan": ("row.std()", "(row.std() + 1e-6)"),
+    "hf_trainer_empty_mask": ("is_answer.sum()", "is_answer.sum().clamp(min=1)"),
+    "ddp_rank1_bad_batch": ("prices.log()", "prices.log1p()"),
+    "compiled_model": ("keepdim=True)", "keepdim=True).clamp(min=1e-6)"),
+}
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+class Stack:
+    def __init__(self, folder, command, repaired=False, **environment):
+        name, *arguments = command.split()
+        self.folder, self.name = folder, name
+        self.source = (PROGRAMS / f"{name}.py").read_text()
+        source = self.source.replace(*REPAIRS[name]) if repaired else self.source
+        assert (source != self.source) == repaired
+        (folder / "train.py").write_text(source.replace(MARK, ""))
+        under = loopback_only() if name.startswith("rllib") else ()
+        self.done = nandbg(
+            folder, "run", "train.py", *arguments, under=under, **RAY_OFFLINE, **environment
+        )
+        assert "tracing is off" not in self.done.stderr, self.done.stderr
+        self.why = answer(folder, "why")
+        self.origin = self.why["origin"]
+
+    def line(self, text=MARK):
+        return next(n for n, line in enumerate(self.source.splitlines(), 1) if text in line)
+
+    def assert_expected(self, origin=None):
+        expected = {name: value for name, value in EXPECTED[self.name].items() if name in FIELDS}
+        expected |= {"file": str(self.folder / "train.py"), "line": self.line()}
+        assert {name: (origin or self.origin)[name] for name in expected} == expected
+
+    def column(self, query):
+        return [next(iter(row.values())) for row in answer(self.folder, "query", query)]
+
+
+@pytest.mark.parametrize(
+    ("where", "role"), [("remote", "learner"), exhaustive("local", "main"), ("tune", "trial")]
+)
+def test_rllib(folder, where, role):
+    run = Stack(folder, f"rllib_ppo {where}")
+    run.assert_expected()
+    assert (run.origin["role"], run.why["harm"]["role"]) == (role, role)
+    assert run.origin["counters"]["timesteps"] == 192
+    assert run.why["trend"]["kind"] == "sudden"
+    assert (run.origin["trial"] is not None) == (where == "tune")
+    assert "nandbg: harmed" in run.done.stderr
+
+
+@pytest.mark.parametrize("where", ["local", exhaustive("remote"), exhaustive("tune")])
+def test_rllib_zeroing_the_gradients_is_a_warning_with_the_origin(folder, where):
+    run = Stack(folder, f"rllib_ppo {where} zero-nan-grads")
+    assert (run.done.returncode, run.why["verdict"]) == (0, "healthy")
+    [warning] = run.why["warnings"]
+    assert warning["code"] == "gradients-scrubbed"
+    run.assert_expected(warning["origin"])
+    assert "[gradients-scrubbed]" in run.done.stderr
+
+
+@pytest.mark.parametrize("bad", ["", exhaustive("inf"), exhaustive("-inf")])
+def test_stable_baselines(folder, bad):
+    run = Stack(folder, f"sb3_ppo_bad_reward {bad}")
+    expected = {"line": run.line(), "phase": "input", "kind": "inf" if bad else "nan"}
+    expected |= {"name": "reward", "episode": 1, "time_step": 10, "counters": {"timesteps": 209}}
+    assert run.origin.items() >= expected.items()
+    assert [hop["inferred"] for hop in run.why["path"]].count(True) == 1
+
+
+@pytest.mark.parametrize("method", ["fork", exhaustive("spawn")])
+def test_lightning(folder, method):
+    run = Stack(folder, f"lightning_worker_nan {method}")
+    run.assert_expected()
+    assert (run.origin["role"], run.why["harm"]["step"]) == ("loader", 5)
+    assert run.why["harm"]["counters"] == {"global_step": 5, "epoch": 0}
+    assert not any(hop["inferred"] for hop in run.why["path"])
+    assert run.column("dismissed") == []
+
+
+def test_hugging_face_trainer(folder):
+    run = Stack(folder, "hf_trainer_empty_mask")
+    run.assert_expected()
+    assert run.column("SELECT global_step FROM steps ORDER BY step") == list(range(12))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["NANDBG_PROBE=native", exhaustive("NANDBG_PROBE=python"), "NANDBG_STATISTICS=deferred"],
+)
+def test_ddp(folder, setting):
+    run = Stack(folder, "ddp_rank1_bad_batch", **dict([setting.split("=")]))
+    run.assert_expected()
+    assert run.done.stderr.count("nandbg: harmed") == 1
+    assert "There was harm in rank 0 too." in run.why["notes"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["inductor fullgraph", exhaustive(""), exhaustive("aot_eager"), exhaustive("eager fullgraph")],
+)
+def test_compiled_model_is_located_to_the_region_and_the_call(folder, arguments):
+    run = Stack(folder, f"compiled_model {arguments}")
+    assert (run.origin["line"], run.origin["step"]) == (run.line("model(inputs)"), 5)
+    assert run.origin["region"] == f"Model.forward (train.py:{run.line('def forward')})"
+    assert any("NANDBG_COMPILED=eager" in fix for fix in run.why["fixes"])
+
+
+def test_compiled_model_in_eager_mode_has_the_exact_line(folder):
+    Stack(folder, "compiled_model inductor fullgraph", NANDBG_COMPILED="eager").assert_expected()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "command",
+    [*(f"rllib_ppo {where}" for where in ("remote", "local", "tune")), *list(REPAIRS)[1:]],
+)
+def test_without_the_fault_it_is_healthy(folder, command):
+    run = Stack(folder, command, repaired=True)
+    assert (run.done.returncode, run.why["verdict"], run.why["warnings"]) == (0, "healthy", [])
+    assert "nandbg:" not in run.done.stderr
