@@ -8,8 +8,6 @@ from nandbg import _records
 from nandbg._store import Store, is_run_id
 from nandbg._wire import BadMessage, Message, field
 
-MAX_POSITION = 10**12
-
 
 def run_named_in(fields: Message, store: Store) -> str:
     """Launches on several machines each propose an id for their job's run."""
@@ -51,6 +49,6 @@ class Batch:
         if len(batch.records) % _records.SIZE:
             raise BadMessage("a batch holds part of a record")
         positions = (batch.first_record, batch.first_event, batch.lost_events)
-        if not all(0 <= position < MAX_POSITION for position in positions):
+        if not all(0 <= position < _records.PROCESS_SPAN for position in positions):
             raise BadMessage("a batch has a position out of range")
         return batch

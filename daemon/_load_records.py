@@ -21,7 +21,7 @@ _MOMENTS = ("weight", "grad", "clipped")
 
 
 def load_records(
-    connection: duckdb.DuckDBPyConnection, records: Records, first: int, base: int
+    connection: duckdb.DuckDBPyConnection, records: Records, first: int, base: int, batch: int
 ) -> None:
     ids = np.arange(first, first + len(records), dtype=np.int64)
     kinds = np.ascontiguousarray(records["kind"])
@@ -38,13 +38,14 @@ def load_records(
             for name in columns
             if not name.startswith("_")
         ]
-        connection.register("batch", {n: np.ascontiguousarray(c) for n, c in columns.items()})
+        connection.register("records", {n: np.ascontiguousarray(c) for n, c in columns.items()})
         try:
             connection.execute(
-                f"INSERT INTO raw.{table} BY NAME SELECT {', '.join(selected)} FROM batch"
+                f"INSERT INTO raw.{table} BY NAME SELECT {', '.join(selected)}, "
+                f"{batch} AS batch FROM records"
             )
         finally:
-            connection.unregister("batch")
+            connection.unregister("records")
 
 
 def _flag(rows: Records, flag: int) -> NDArray[np.bool_]:
@@ -120,7 +121,7 @@ def _or_nan(column: str, measured: str) -> str:
 
 
 _COUNTS = {name: f"nullif({name}, {UNKNOWN_COUNT})" for name in ("nan_count", "inf_count")}
-_NORMS = {f"{m}_norm": _or_nan(f"{m}_norm", f"batch.{m}_nan_count IS NOT NULL") for m in _MOMENTS}
+_NORMS = {f"{m}_norm": _or_nan(f"{m}_norm", f"records.{m}_nan_count IS NOT NULL") for m in _MOMENTS}
 _NORMS |= {f"{m}_{count}": f"nullif({m}_{count}, {SOME})" for m in _MOMENTS for count in _COUNTS}
 _STEP = {
     "loss": _or_nan("loss", "_has_loss"),

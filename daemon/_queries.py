@@ -85,12 +85,11 @@ class Queries:
     def is_reading(self, trace: Trace) -> bool:
         return any(query.trace is trace and not query.done.is_set() for query in self._running)
 
-    def abort(self, trace: Trace) -> None:
-        """Stop the queries on a trace that is closing. Their clients repeat them on its file."""
+    def stop(self, trace: Trace, why: NandbgError) -> None:
         for query in self._running:
             if query.trace is trace:
                 if not query.done.is_set():
                     while not query.done.wait(0.01):
                         query.cursor.interrupt()
-                    query.reply = _wire.encode_error(query.request, _wire.RunClosed())
+                    query.reply = _wire.encode_error(query.request, why)
                 query.cursor.close()

@@ -41,7 +41,7 @@ def serve(store: Store, *, stay: bool, on_ready: Callable[[], None]) -> None:
 def _router(context: zmq.Context[zmq.Socket[bytes]]) -> zmq.Socket[bytes]:
     socket = context.socket(zmq.ROUTER)
     socket.linger = 1000  # time for the reply to "stop"
-    socket.maxmsgsize = _wire.MAX_MESSAGE_BYTES
+    socket.maxmsgsize = 2 * _wire.MAX_REQUEST_BYTES  # past this, ZeroMQ hangs up without a word
     return socket
 
 
@@ -109,9 +109,11 @@ class _Server:
         self._last_active = time.monotonic()
         request = None
         try:
-            message = _wire.decode(data)
+            message = _wire.decode(_wire.check_size(data))
             request = _wire.field(message, "request", int)
             fields = self._handle(peer, message)
+            if fields is not None and message.get("any_version"):
+                fields["any_version"] = True
             reply = fields is not None and _wire.encode("reply", request=request, **fields)
         except Exception as error:  # no message may stop the daemon
             if not isinstance(error, NandbgError):

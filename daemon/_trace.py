@@ -14,9 +14,11 @@ import numpy as np
 from nandbg import __version__, _records
 from nandbg._database import FORMAT_VERSION, connect, open_trace
 from nandbg._ring import FIRST_ID
-from nandbg.daemon._batch import MAX_POSITION, Batch
+from nandbg.daemon._batch import Batch
 from nandbg.daemon._load_events import EventLoader
 from nandbg.daemon._load_records import load_records
+from nandbg.daemon._retention import Retention
+from nandbg.daemon._summaries import restore_cited_births
 
 _IDENTITY = (
     *("uid", "host", "pid", "rank", "world_size", "role", "trial", "command", "stderr"),
@@ -32,28 +34,32 @@ class _Process:
     next_event: int = 0
     last_step: int = 0
     lost_events: int = 0
+    last_batch: int = 0
     heard: float = field(default_factory=time.monotonic, compare=False)
 
     @property
     def base(self) -> int:
-        return self.process * MAX_POSITION
+        return self.process * _records.PROCESS_SPAN
 
 
 class Trace:
-    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
-        self._connection = connection
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._connection = connection = open_trace(path, write=True)
+        self.retention = Retention(connection, path)
         self._events = EventLoader(connection)
         stored = connection.execute(
-            "SELECT uid, process, state, next_record, next_event, last_step, lost_events "
-            "FROM raw.processes"
+            "SELECT uid, process, state, next_record, next_event, last_step, lost_events, "
+            "last_batch FROM raw.processes"
         )
         self._processes = {uid: _Process(*rest) for uid, *rest in stored.fetchall()}
+        self._last_batch = max((one.last_batch for one in self._processes.values()), default=0)
 
     @classmethod
     def open(cls, path: Path, batch: Batch) -> Self:
         if not path.exists():
             _create(path, batch)
-        return cls(open_trace(path, write=True))
+        return cls(path)
 
     def cursor(self) -> duckdb.DuckDBPyConnection:
         return self._connection.cursor()
@@ -92,6 +98,8 @@ class Trace:
                 self._connection.execute("ROLLBACK")
             raise
         self._processes[batch.uid] = process
+        if known is None or batch.events:
+            self.retention.read_budget()
         return process.next_record, process.next_event
 
     def _register(self, batch: Batch) -> _Process:
@@ -107,6 +115,9 @@ class Trace:
     def _add_events(self, process: _Process, batch: Batch) -> _Process:
         repeated = process.next_event - batch.first_event
         self._events.load(batch.events[max(repeated, 0) :], process.process, process.base)
+        self.retention.count(0, len(batch.events))
+        if b"causes" in batch.events:
+            restore_cited_births(self._connection)
         return replace(
             process,
             next_event=max(process.next_event, batch.first_event + len(batch.events)),
@@ -122,11 +133,13 @@ class Trace:
         if first > process.next_record:
             ids = (process.base + process.next_record, process.base + first - 1)
             self._connection.execute(
-                "INSERT INTO raw.gaps VALUES (?, ?, ?, ?, ?, 'lost')",
+                "INSERT INTO raw.gaps VALUES (?, ?, ?, ?, ?, 'lost', NULL)",
                 [process.process, *ids, process.last_step, int(records["step"][0])],
             )
-        load_records(self._connection, records, first, process.base)
-        last_step = int(records["step"][-1])
+        self._last_batch += 1
+        load_records(self._connection, records, first, process.base, self._last_batch)
+        self.retention.count(len(records), 0)
+        process, last_step = replace(process, last_batch=self._last_batch), int(records["step"][-1])
         return replace(process, next_record=first + len(records), last_step=last_step)
 
     def _save(self, process: _Process) -> None:
@@ -134,8 +147,8 @@ class Trace:
         marks = [process.next_record, process.next_event, process.last_step, process.lost_events]
         self._connection.execute(
             "UPDATE raw.processes SET state = ?, ended = ?, next_record = ?, next_event = ?, "
-            "last_step = ?, lost_events = ? WHERE process = ?",
-            [process.state, ended, *marks, process.process],
+            "last_step = ?, lost_events = ?, last_batch = ? WHERE process = ?",
+            [process.state, ended, *marks, process.last_batch, process.process],
         )
 
 
@@ -149,7 +162,7 @@ def _create(path: Path, batch: Batch) -> None:
         for script in ("tables.sql", "views.sql"):
             connection.execute(files("nandbg.daemon").joinpath(script).read_text())
         connection.execute(
-            "INSERT INTO raw.run VALUES (?, ?, ?, ?)",
+            "INSERT INTO raw.run VALUES (?, ?, ?, ?, 0)",
             [FORMAT_VERSION, __version__, batch.process["name"], _utc(batch.process["started"])],
         )
         connection.execute("COMMIT")

@@ -2,15 +2,15 @@
 
 import contextlib
 import logging
+import math
 import time
 from pathlib import Path
 
 import duckdb
 
 from nandbg import _wire
-from nandbg._database import open_trace
 from nandbg._errors import NandbgError
-from nandbg._ring import BadRing, Ring, is_abandoned
+from nandbg._ring import BadRing, OtherVersion, Ring, is_abandoned
 from nandbg._store import Store, is_run_id, run_id_of
 from nandbg.daemon._batch import Batch
 from nandbg.daemon._queries import Queries
@@ -20,6 +20,9 @@ SILENCE_SECONDS = 60.0  # a tracer sends a batch, if only an empty one, far more
 _FRESH_SECONDS = 0.25
 _RETRY_SECONDS = 5.0
 _LINGER_SECONDS = 1.0  # one answer takes several queries
+_IN_THE_WAY = NandbgError(
+    "the query was stopped, since recording needed the room. Narrow it, or ask once the run ends."
+)
 
 log = logging.getLogger("nandbg.daemon")
 
@@ -57,12 +60,17 @@ class Traces:
             self._read_remotely[run] = time.monotonic()
         if time.monotonic() - self._last_pulled.get(run, 0) > _FRESH_SECONDS:
             for path in self._store.rings(run):
-                with contextlib.suppress(FileNotFoundError, BadRing):
+                try:
                     self._pull(path)
+                except FileNotFoundError:
+                    pass
+                except NandbgError:  # on a full disk, what is already stored must still answer
+                    if not self._store.trace(run).exists():
+                        raise
             self._close_ended()
             self._last_pulled[run] = time.monotonic()
         if run not in self._open and reopen:
-            self._open[run] = Trace(open_trace(self._store.trace(run), write=True))
+            self._open[run] = Trace(self._store.trace(run))
         if run not in self._open:
             self._last_pulled.pop(run, None)
             raise _wire.RunClosed
@@ -81,6 +89,9 @@ class Traces:
                 self._pull(path)
         except FileNotFoundError:
             pass
+        except OtherVersion as error:
+            log.warning("%s; it is left for that version's daemon", error)
+            self._retry_at[path] = math.inf
         except (BadRing, _wire.BadMessage) as error:
             log.warning("%s; it is set aside", error)
             path.rename(path.with_suffix(".damaged"))
@@ -105,13 +116,33 @@ class Traces:
             path.unlink()
 
     def _store_batch(self, batch: Batch, killed: bool = False) -> tuple[int, int]:
-        if batch.run not in self._open:
-            self._open[batch.run] = Trace.open(self._store.trace(batch.run), batch)
+        path = self._store.trace(batch.run)
+        if batch.run in self._open and not path.exists():
+            self._close(batch.run)
+            raise NandbgError(f"{path} was deleted, and what follows goes to a new file.")
         try:
-            return self._open[batch.run].ingest(batch, killed)
+            if batch.run not in self._open:
+                self._open[batch.run] = Trace.open(path, batch)
+            marks = self._open[batch.run].ingest(batch, killed)
+            self._keep_within_budget(self._open[batch.run])
+        except (duckdb.ConversionException, duckdb.InvalidInputException, OverflowError) as error:
+            raise _wire.BadMessage(
+                f"a batch holds a value that does not fit: {error!s:.200}"
+            ) from None
         except duckdb.Error as error:
-            self._close(batch.run)  # after a full disk, the file works only once reopened
-            raise NandbgError(f"cannot write to {self._store.trace(batch.run)}: {error}") from None
+            if batch.run in self._open:  # after a full disk, the file works only once reopened
+                is_greedy = isinstance(error, duckdb.OutOfMemoryException)
+                self._close(batch.run, _IN_THE_WAY if is_greedy else None)
+            is_full = "No space left" in str(error)
+            cause = "no space left on device" if is_full else str(error).partition("\n")[0]
+            raise NandbgError(f"cannot write to {path}: {cause}") from None
+        return marks
+
+    def _keep_within_budget(self, trace: Trace) -> None:
+        if trace.retention.is_overdue():
+            self._queries.stop(trace, _IN_THE_WAY)
+        if trace.retention.is_due() and not self._queries.is_reading(trace):
+            trace.retention.run()
 
     def _close_ended(self) -> None:
         for run, trace in list(self._open.items()):
@@ -128,11 +159,11 @@ class Traces:
             self._open[run]
         )
 
-    def _close(self, run: str) -> None:
+    def _close(self, run: str, why: NandbgError | None = None) -> None:
         trace = self._open.pop(run)
         self._last_pulled.pop(run, None)
         self._read_remotely.pop(run, None)
-        self._queries.abort(trace)
+        self._queries.stop(trace, why or _wire.RunClosed())  # then they are repeated on the file
         try:
             trace.close()
         except duckdb.Error as error:

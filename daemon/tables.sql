@@ -7,7 +7,10 @@
 CREATE SCHEMA raw;
 
 -- Every format keeps this table and its first column, so any release can tell what it has.
-CREATE TABLE raw.run (format_version INTEGER, written_by VARCHAR, name VARCHAR, started TIMESTAMP);
+CREATE TABLE raw.run (
+    format_version INTEGER, written_by VARCHAR, name VARCHAR, started TIMESTAMP,
+    summarised_batch BIGINT DEFAULT 0 -- retention has been through the batches up to this one
+);
 
 CREATE TABLE raw.processes (
     process INTEGER, uid VARCHAR, host VARCHAR, pid INTEGER, rank INTEGER, role VARCHAR,
@@ -16,41 +19,53 @@ CREATE TABLE raw.processes (
     stderr VARCHAR, -- equal for processes whose notices reach the same reader
     started TIMESTAMP, ended TIMESTAMP, state VARCHAR, failure VARCHAR,
     -- Watermarks, committed with the rows that they cover.
-    next_record BIGINT, next_event BIGINT, last_step BIGINT, lost_events BIGINT,
+    next_record BIGINT, next_event BIGINT, last_step BIGINT, lost_events BIGINT, last_batch BIGINT,
     thinned_steps BIGINT DEFAULT 0 -- those that no longer have a row in raw.steps
 );
 
 CREATE TABLE raw.gaps (
     process INTEGER, first_id BIGINT, last_id BIGINT, first_step BIGINT, last_step BIGINT,
-    reason VARCHAR
+    reason VARCHAR,
+    after_id BIGINT -- of a summarised stretch: where the kept records before it end
 );
 
--- From the record ring.
+-- From the record ring. `batch` numbers the run's batches as they arrive, from any process.
 
 CREATE TABLE raw.ops (
     id BIGINT, step BIGINT, site_id BIGINT, layout_id BIGINT, node_id BIGINT, output INTEGER,
     has_nan BOOLEAN, has_inf BOOLEAN, born_nan BOOLEAN, born_inf BOOLEAN,
     nan_count BIGINT, inf_count BIGINT, min DOUBLE, max DOUBLE, mean DOUBLE, norm DOUBLE,
-    input0_id BIGINT, input1_id BIGINT, input2_id BIGINT, input3_id BIGINT
+    input0_id BIGINT, input1_id BIGINT, input2_id BIGINT, input3_id BIGINT,
+    batch BIGINT -- 0 for a birth that was put back from evidence, and is in a summary too
 );
-CREATE TABLE raw.more_inputs (owner_id BIGINT, position INTEGER, target_id BIGINT);
+CREATE TABLE raw.more_inputs (owner_id BIGINT, position INTEGER, target_id BIGINT, batch BIGINT);
 
 CREATE TABLE raw.nodes (
     id BIGINT, step BIGINT, site_id BIGINT, forward_id BIGINT, parameter_id BIGINT,
-    input0_id BIGINT, input1_id BIGINT, input2_id BIGINT, input3_id BIGINT
+    input0_id BIGINT, input1_id BIGINT, input2_id BIGINT, input3_id BIGINT, batch BIGINT
 );
-CREATE TABLE raw.more_links (owner_id BIGINT, position INTEGER, target_id BIGINT);
+CREATE TABLE raw.more_links (owner_id BIGINT, position INTEGER, target_id BIGINT, batch BIGINT);
 
 CREATE TABLE raw.gradients (
     id BIGINT, step BIGINT, parameter_id BIGINT,
     weight_norm DOUBLE, weight_nan_count BIGINT, weight_inf_count BIGINT,
     grad_norm DOUBLE, grad_nan_count BIGINT, grad_inf_count BIGINT,
-    clipped_norm DOUBLE, clipped_nan_count BIGINT, clipped_inf_count BIGINT
+    clipped_norm DOUBLE, clipped_nan_count BIGINT, clipped_inf_count BIGINT, batch BIGINT
 );
 
 CREATE TABLE raw.steps (
     id BIGINT, step BIGINT, site_id BIGINT, loss DOUBLE, learning_rate DOUBLE, time TIMESTAMP,
-    skipped BOOLEAN, global_step BIGINT, epoch BIGINT, training_iteration BIGINT, timesteps BIGINT
+    skipped BOOLEAN, global_step BIGINT, epoch BIGINT, training_iteration BIGINT, timesteps BIGINT,
+    batch BIGINT
+);
+
+-- What is left of the rows that retention has deleted from raw.ops.
+CREATE TABLE raw.summaries (
+    site_id BIGINT, output INTEGER,
+    layout_id BIGINT, -- only in the optimizer, where one site serves every parameter
+    first_step BIGINT, last_step BIGINT, count BIGINT, means BIGINT, -- how many had a mean
+    min DOUBLE, max DOUBLE, mean DOUBLE, norm DOUBLE, nan_count BIGINT, inf_count BIGINT,
+    non_finite BIGINT, births BIGINT, nan_births BIGINT
 );
 
 -- From the evidence ring: what records refer to.

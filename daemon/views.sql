@@ -89,13 +89,18 @@ SELECT id, step, name, mean, min, max, norm, has_nan, has_inf, nan_count, inf_co
 FROM ops WHERE op = 'watch';
 
 CREATE VIEW history AS
-SELECT h.site, h.output, h.step AS first_step, h.step AS last_step, s.phase, s.op, s.node,
+SELECT h.site, h.output, h.first_step, h.last_step, s.phase, s.op, s.node,
     s.model, s.module, s.name, s.file, s.line, h.count, h.min, h.max, h.mean, h.norm,
     h.nan_count, h.inf_count, s.rank, s.process, s.trial
-FROM (SELECT site_id AS site, output, step, count(*) AS count, min(min) AS min, max(max) AS max,
-          avg(mean) AS mean, max(norm) AS norm,
+FROM (SELECT site_id AS site, output, step AS first_step, step AS last_step, count(*) AS count,
+          min(min) AS min, max(max) AS max, avg(mean) AS mean, max(norm) AS norm,
           sum(nan_count)::BIGINT AS nan_count, sum(inf_count)::BIGINT AS inf_count
-      FROM raw.ops GROUP BY site_id, output, step) h
+      FROM raw.ops WHERE batch IS DISTINCT FROM 0 GROUP BY site_id, output, step
+      UNION ALL
+      SELECT site_id, output, first_step, last_step, sum(count)::BIGINT, min(min), max(max),
+          sum(mean * means) / nullif(sum(means), 0), max(norm),
+          sum(nan_count)::BIGINT, sum(inf_count)::BIGINT
+      FROM raw.summaries GROUP BY site_id, output, first_step, last_step) h
 LEFT JOIN sites s USING (site)
 WHERE raw.is_shown(s.trial);
 

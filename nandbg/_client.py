@@ -65,7 +65,7 @@ def start_daemon(store: Store, *, stay: bool = False) -> None:
     command = [sys.executable, "-P", "-c", code, str(Path(__file__).parents[1]), str(store.folder)]
     env = {name: value for name, value in os.environ.items() if not name.startswith("_NANDBG")}
     try:
-        with store.log.open("ab") as log:
+        with open(store.log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
             subprocess.run(
                 command + ["--stay"] * stay,
                 stdin=subprocess.DEVNULL,
@@ -173,7 +173,9 @@ class Client:
 
     def _send(self, type: str, **fields: Any) -> None:
         self._last_request += 1
-        message = _wire.encode(type, request=self._last_request, **fields)
+        if type in ("stop", "status"):
+            fields["any_version"] = True
+        message = _wire.check_size(_wire.encode(type, request=self._last_request, **fields))
         with contextlib.suppress(zmq.Again):  # shows as a reply that never comes
             self._socket.send(message, zmq.NOBLOCK)  # pyzmq cannot do copy=False at exit
 

@@ -3,22 +3,24 @@
 import contextlib
 import datetime
 import decimal
+import re
 import threading
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from nandbg import __version__
+from nandbg import __version__, _wire
 from nandbg._errors import NandbgError, reason_of
-from nandbg._sql import Query, Rows
+from nandbg._sql import MAX_SQL, Query, Rows
 
 FORMAT_VERSION = 1
 TIME_LIMIT = 60.0
-MAX_ROWS = 1_000_000
+MAX_ROWS, MAX_ANSWER_BYTES = 1_000_000, 128 * 2**20
 
 # These stop accidents. They are not a sandbox.
 _GUARDS: dict[str, Any] = {
+    "max_temp_directory_size": "0KB",  # a greedy query fails, rather than fill the disk
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
     "lock_configuration": True,
@@ -30,6 +32,7 @@ _WRITER: dict[str, Any] = {
     "threads": 1,  # the other cores belong to the training run
 }
 _READING_STATEMENTS = {"SELECT", "EXPLAIN", "PRAGMA", "MULTI"}  # PIVOT is a MULTI
+_COPY = re.compile(rb"(copy|export)\b", re.IGNORECASE)
 
 
 class Locked(NandbgError):
@@ -88,30 +91,49 @@ def run_read_only(cursor: duckdb.DuckDBPyConnection, query: Query) -> Rows:
         cursor.execute("BEGIN TRANSACTION READ ONLY")
         result = cursor.execute(query.statement, query.parameters)
         columns = [column[0] for column in result.description or []]
-        rows = result.fetchmany(MAX_ROWS + 1)
+        rows = _fetched(result)
     except duckdb.InterruptException:
         raise NandbgError(f"the query was stopped. The time limit is {TIME_LIMIT:g} s.") from None
+    except duckdb.OutOfMemoryException:
+        raise NandbgError("the query needs more memory than it may have. Narrow it.") from None
     except duckdb.Error as error:
         raise NandbgError(str(error).strip()) from None
+    except RecursionError:
+        raise NandbgError("the answer's values nest too deeply.") from None
     except RuntimeError as error:  # how DuckDB reports Ctrl-C
         raise (error.__cause__ or KeyboardInterrupt()) from None
     finally:
         timer.cancel()
         with contextlib.suppress(duckdb.Error):
             cursor.execute("ROLLBACK")
-    if len(rows) > MAX_ROWS:
-        raise NandbgError(
-            f"the answer has more than {MAX_ROWS:,} rows. Add a LIMIT, or open the finished "
-            "run's file in DuckDB."
-        )
-    return Rows(columns, [[_plain(value) for value in row] for row in rows])
+    return Rows(columns, rows)
+
+
+def _fetched(result: duckdb.DuckDBPyConnection) -> list[list[Any]]:
+    rows: list[list[Any]] = []
+    size = 0
+    while chunk := result.fetchmany(256):
+        rows += [[_plain(value) for value in row] for row in chunk]
+        size += len(_wire.pack(rows[-len(chunk) :]))
+        if len(rows) > MAX_ROWS or size > MAX_ANSWER_BYTES:
+            limit = f"{MAX_ROWS:,} rows" if len(rows) > MAX_ROWS else f"{MAX_ANSWER_BYTES >> 20} MB"
+            raise NandbgError(
+                f"the answer has more than {limit}. Add a LIMIT, or open the finished run's file "
+                "in DuckDB."
+            )
+    return rows
 
 
 def _check_reads_only(cursor: duckdb.DuckDBPyConnection, text: str) -> None:
+    if len(text) > MAX_SQL:
+        raise NandbgError(f"an SQL statement has at most {MAX_SQL:,} characters.")
     statements = cursor.extract_statements(text)
     if len(statements) != 1:
         raise NandbgError(f"give one SQL statement at a time, not {len(statements)}.")
-    if statements[0].type.name not in _READING_STATEMENTS:
+    # EXPLAIN ANALYZE runs a COPY, and DuckDB lets that write to the trace's own path.
+    data = text.encode()
+    copies = any(_COPY.match(data, start) for start, _ in duckdb.tokenize(text))
+    if statements[0].type.name not in _READING_STATEMENTS or copies:
         raise NandbgError("a trace is read-only: only statements that read it are allowed.")
 
 

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from nandbg._client import Client
-from nandbg._ring import BadRing, Ring, is_abandoned
+from nandbg._ring import BadRing, OtherVersion, Ring, is_abandoned
 from nandbg._store import Store
 
 
@@ -19,6 +19,8 @@ def send_leftovers(store: Store, client: Client, timeout: float) -> None:
 def _send(path: Path, client: Client, timeout: float) -> None:
     try:
         ring = Ring.open(path)
+    except OtherVersion:
+        return
     except BadRing:
         path.rename(path.with_suffix(".damaged"))
         return

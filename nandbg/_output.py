@@ -66,11 +66,13 @@ def as_csv(rows: Rows) -> str:
     def cell(value: Any) -> Any:
         if isinstance(value, list | dict | bool):
             return json.dumps(json_ready(value), ensure_ascii=False)
-        return printable(value) if isinstance(value, str) else json_ready(value)
+        if isinstance(value, str):  # a spreadsheet would run such text as a formula
+            return "'" * value.startswith(("=", "+", "-", "@", "\t")) + printable(value)
+        return json_ready(value)
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(rows.columns)
+    writer.writerow(map(cell, rows.columns))
     writer.writerows([cell(value) for value in row] for row in rows.rows)
     return text.getvalue().removesuffix("\n")
 

@@ -11,6 +11,7 @@ from enum import IntEnum
 import numpy as np
 
 SIZE = 96
+PROCESS_SPAN = 10**12  # in a trace, each process's ids start at its number times this
 INLINE_INPUTS = 4
 MAX_INPUTS = 16384
 UNKNOWN_COUNT = 0xFFFFFFFF

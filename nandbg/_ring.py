@@ -37,6 +37,10 @@ class BadRing(NandbgError):
     pass
 
 
+class OtherVersion(BadRing):
+    pass
+
+
 class Ring:
     def __init__(self, path: Path, memory: mmap.mmap, lock: int | None = None) -> None:
         self.path, self.memory, self._lock = path, memory, lock
@@ -89,10 +93,16 @@ class Ring:
     def _load_identity(self) -> None:
         header = self.header
         if header[MAGIC] != _MAGIC:
-            raise BadRing(f"{self.path} is not a ring of this version")
+            if self.memory[:6] == b"NANDBG":
+                raise OtherVersion(f"{self.path} is from another version of nandbg")
+            raise BadRing(f"{self.path} is not a ring")
         sizes_fit = self._events_offset + self.event_bytes == len(self.memory)
         if not (sizes_fit and self.slots and self.event_bytes):
             raise BadRing(f"{self.path} is truncated or damaged")
+        # In this order, since a live ring's positions grow meanwhile.
+        records = header[HEAD] <= header[RESERVED] < _records.PROCESS_SPAN
+        if not (records and header[EVENT_TAIL] <= header[EVENT_HEAD] < _records.PROCESS_SPAN):
+            raise BadRing(f"{self.path} has a damaged header")
         try:
             end = min(_IDENTITY_OFFSET + header[IDENTITY_BYTES], HEADER_BYTES)
             self.identity = dict(msgpack.unpackb(self.memory[_IDENTITY_OFFSET:end]))

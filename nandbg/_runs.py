@@ -144,7 +144,7 @@ def find_run(store: Store, name_or_file: str | None = None) -> TracePath:
         if name_or_file in (path.stem, path.name, str(path)):
             return path
     for path in traces:
-        if path.stem.startswith(slug_of(name_or_file)) and _name_of(path) == name_or_file:
+        if path.stem.startswith(slug_of(name_or_file)) and name_of(path) == name_or_file:
             return path
     if os.path.isdir(name_or_file):
         raise NandbgError(f"{name_or_file} is a folder. To read a store, set NANDBG_DIR to it.")
@@ -154,7 +154,7 @@ def find_run(store: Store, name_or_file: str | None = None) -> TracePath:
     )
 
 
-def _name_of(path: TracePath) -> str | None:
+def name_of(path: TracePath) -> str | None:
     try:
         with OpenRun(path) as run:
             return str(run.sql("SELECT name FROM run").rows[0][0])

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+MAX_SQL = 200_000  # characters
+
 
 class Query(NamedTuple):
     statement: str

@@ -80,7 +80,7 @@ class Store:
 
     def create(self) -> None:
         try:
-            is_new = not self.folder.exists()
+            is_new = not (self.folder.is_dir() and any(self.folder.iterdir()))
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.ring_folder.mkdir(mode=0o700, exist_ok=True)
             self.lock.touch(mode=0o600)

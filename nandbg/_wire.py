@@ -8,7 +8,7 @@ from nandbg import __version__
 from nandbg._errors import NandbgError
 
 VERSION = 1
-MAX_MESSAGE_BYTES = 64 * 2**20
+MAX_REQUEST_BYTES = 32 * 2**20  # a batch of a whole evidence ring and its records is 20 MiB
 
 Message = dict[str, Any]
 
@@ -38,13 +38,22 @@ def decode(data: bytes) -> Message:
         raise BadMessage(f"a message is not valid msgpack: {type(error).__name__}") from None
     if not isinstance(message, dict) or not isinstance(message.get("type"), str):
         raise BadMessage("a message has no type")
-    if message.get("version") != VERSION:
+    # Every version takes `stop` and `status` from every other, and their replies.
+    if message.get("version") != VERSION and message.get("any_version") is not True:
+        theirs = [message.get(name) for name in ("release", "version")]
+        release, version = (one if isinstance(one, str | int) else "?" for one in theirs)
         raise BadMessage(
-            f"nandbg {message.get('release')!s:.20} (protocol {message.get('version')!s:.20}) "
+            f"nandbg {release!s:.20} (protocol {version!s:.20}) "
             f"cannot talk to nandbg {__version__} (protocol {VERSION}). "
             "Run `nandbg daemon stop`, and use one version for both."
         )
     return message
+
+
+def check_size(request: bytes) -> bytes:
+    if len(request) > MAX_REQUEST_BYTES:
+        raise BadMessage(f"a message has at most {MAX_REQUEST_BYTES:,} bytes, not {len(request):,}")
+    return request
 
 
 def field(message: Message, name: str, kind: type) -> Any:

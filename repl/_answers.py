@@ -1,6 +1,7 @@
 """Answers to the sentences that compile to SQL."""
 
 import dataclasses
+import math
 import textwrap
 from collections.abc import Callable
 
@@ -25,7 +26,7 @@ def select(context: Context, sentence: Node) -> Answer:
         coverage.check_rank(source, selection.scope)
         selection, notices = _bounded(context, source, selection)
         rows = source.sql(selection.sql())
-        gaps = coverage.gap_notice(source, selection.scope)
+        gaps = coverage.gap_notice(source, selection.scope, _summaries_do(source, selection))
         if not rows.rows or rows.rows == [[0]]:
             coverage.check_steps(source, selection.scope)
         if not rows.rows:
@@ -44,6 +45,17 @@ def select(context: Context, sentence: Node) -> Answer:
     answer = _found(context, rows, table, gaps, capped=selection.limit is None)
     answer.notices += notices
     return answer
+
+
+def _summaries_do(source: Source, selection: Selection) -> bool:
+    """Whether no summarised op could be in the answer. Each site's first bad outputs are kept."""
+    rules = {one.rule for one in selection.filters}
+    if selection.subject.stages or not rules & {"producing", "holding"}:
+        return False
+    is_first = (selection.quantifier, selection.limit) == ("first", 1) and "producing" in rules
+    if is_first and "where" not in rules and math.isinf(selection.scope.first):
+        return True
+    return coverage.were_all_finite(source, selection.scope)
 
 
 def _bounded(context: Context, source: Source, selection: Selection) -> tuple[Selection, list[str]]:
@@ -124,7 +136,7 @@ def graph(context: Context, sentence: Node) -> Answer:
 def history(context: Context, sentence: Node) -> Answer:
     with context.open() as source:
         rows = source.sql(lookups.history_sql(sentence))
-        gaps = coverage.gap_notice(source, Scope())
+        gaps = coverage.gap_notice(source, Scope(), summaries_do=True)
         if not rows.rows:
             wanted = lookups.history_filter(sentence)
             near = unknown_name(source, wanted)

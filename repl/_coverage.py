@@ -4,33 +4,44 @@ from typing import Any
 
 from nandbg._errors import NandbgError
 from nandbg._output import plural
+from nandbg._records import PROCESS_SPAN
 from nandbg._sql import Source
 from nandbg.repl._filters import Scope
 from nandbg.repl._mistakes import listed
 
-_IDS_PER_PROCESS = 10**12
 _GAPS_SHOWN = 3
 _ALL_STEPS = """
     SELECT step FROM ops UNION ALL SELECT step FROM steps UNION ALL SELECT step FROM gradients
     UNION ALL SELECT unnest([first_step, last_step]) FROM gaps"""
 
 
-def gap_notice(source: Source, scope: Scope) -> str | None:
+def gap_notice(source: Source, scope: Scope, summaries_do: bool = False) -> str | None:
     """What is missing from the steps in question. A gap with no known step could be anywhere."""
     gaps = source.sql(
         """SELECT reason, min(first_step) AS first, max(last_step) AS last, sum(records) AS records
         FROM gaps
         WHERE coalesce(last_step >= ?::DOUBLE, true) AND coalesce(first_step <= ?::DOUBLE, true)
-            AND coalesce(rank = ?::BIGINT, true)
+            AND coalesce(rank = ?::BIGINT, true) AND NOT (? AND reason = 'summarised')
         GROUP BY reason ORDER BY first, reason""",
-        [str(scope.first), str(scope.last), scope.rank],
+        [str(scope.first), str(scope.last), scope.rank, summaries_do],
     ).dicts()
     return listed([_gap_words(gap) for gap in gaps], "and", _GAPS_SHOWN) if gaps else None
+
+
+def were_all_finite(source: Source, scope: Scope) -> bool:
+    """Of the ops in those steps that were summarised."""
+    bounds = [str(scope.first), str(scope.last)]
+    overlapping = "last_step >= ?::DOUBLE AND first_step <= ?::DOUBLE"
+    return not source.sql(
+        f"FROM raw.summaries WHERE non_finite > 0 AND {overlapping} LIMIT 1", bounds
+    ).rows
 
 
 def _gap_words(gap: dict[str, Any]) -> str:
     first, last = gap["first"], gap["last"]
     steps = "the run" if first is None or last is None else span("step", first, last)
+    if gap["reason"] == "summarised":
+        return f"only summaries left of {steps}"
     return f"{plural(gap['records'] or 0, 'record')} missing from {steps} ({gap['reason']})"
 
 
@@ -49,8 +60,8 @@ def check_rank(source: Source, scope: Scope) -> None:
 
 
 def check_steps(source: Source, scope: Scope) -> None:
-    """This reads every step, so it is for empty answers only."""
-    if not scope.limits_steps:
+    """This may read every step, so it is for empty answers only."""
+    if not scope.limits_steps or source.sql(f"FROM steps WHERE {scope.steps_sql} LIMIT 1").rows:
         return
     [[first, last, inside, below, above]] = source.sql(
         f"""SELECT min(step), max(step), count(*) FILTER ({scope.steps_sql}),
@@ -75,10 +86,10 @@ def unknown_id(source: Source, id: int) -> NandbgError:
         WHERE {id} BETWEEN first_id AND last_id"""
     ).first()
     if lost:
-        return NandbgError(f"id {id} is among the {_gap_words(lost)}.")
+        return NandbgError(f"id {id} is not in the trace, with {_gap_words(lost)}.")
     ranges = source.sql(
         f"""SELECT min(id), max(id) FROM (SELECT id FROM ops UNION ALL SELECT id FROM nodes)
-        GROUP BY id // {_IDS_PER_PROCESS} ORDER BY 1"""
+        GROUP BY id // {PROCESS_SPAN} ORDER BY 1"""
     ).rows
     spans = listed([f"{first} to {last}" for first, last in ranges], "and", 4)
     has = f"Ids run from {spans}, with holes" if ranges else "It has none"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from nandbg._errors import NandbgError
 from nandbg._output import printable
+from nandbg._sql import MAX_SQL
 from nandbg.repl._mistakes import Mistake
 
 MAX_SENTENCE = 2_000
-MAX_SQL = 200_000
 MAX_NESTING = 20
 
 _SPELLINGS = {

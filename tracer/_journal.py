@@ -20,7 +20,7 @@ from nandbg.tracer._shipper import Shipper
 # Record slots and evidence bytes. 48 MiB of records is some seconds of the busiest program.
 _TRAINER_RING = (2**19, 8 * 2**20)
 _LOADER_RING = (2**15, 2**20)
-EXIT_SECONDS, _REMOTE_CHILD_SECONDS = 5.0, 2.0
+EXIT_SECONDS, _REMOTE_SECONDS = 5.0, 2.0
 
 
 class Priority(Enum):
@@ -122,11 +122,14 @@ class Journal:
         self._closed = True
         if self._shipper is not None:
             self._shipper.ring.header[_ring.ENDED] = 1
-            # The root waits, since in a container the daemon dies with it. A local daemon reads
-            # a child's last records from its ring.
-            child_seconds = _REMOTE_CHILD_SECONDS if self.launch.address else 0
-            self._shipper.finish(EXIT_SECONDS if self._is_root else child_seconds)
+            self._shipper.finish(self._exit_seconds())
             self._shipper.ring.release()
+
+    def _exit_seconds(self) -> float:
+        """In a container the daemon dies with the root, so that waits, or `nandbg run` does."""
+        if self._is_root and self.launch.parent != os.getppid():
+            return EXIT_SECONDS
+        return _REMOTE_SECONDS if self.launch.address else 0  # a local daemon reads the ring
 
     def abandon(self) -> None:
         self._closed = True

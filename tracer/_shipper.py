@@ -6,6 +6,7 @@ One batch is in flight at a time, so a slow daemon gets larger batches and nothi
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 
 from nandbg import _ring
 from nandbg._client import Client, DaemonUnavailable, start_daemon
@@ -21,6 +22,8 @@ _HEARTBEAT_SECONDS = 10.0
 _REPLY_SECONDS = 10.0
 _SLOWEST_LINK = 250_000  # bytes a second
 _MAX_RETRY_SECONDS = 5.0
+_SECOND_CHANCE_SECONDS = 0.2
+_NOT_STORED = "records are not being stored, and training goes on"
 _QUIET_FAILURES = 3  # a daemon that is restarting is not worth a warning
 
 
@@ -31,26 +34,31 @@ class Shipper:
         self._next_record, self._next_event = _ring.FIRST_ID, 0
         self._last_batch = -_HEARTBEAT_SECONDS
         self._failures = 0
-        self._warned = self._stopped = self._delivered = False
+        self._warned = self._stopped = self._delivered = self._is_stuck = False
         self._urgent = threading.Event()
         self._progress = threading.Condition()
         threading.Thread(target=self._run, name="nandbg-shipper", daemon=True).start()
 
     def flush(self, timeout: float) -> bool:
         record, event = self.ring.header[_ring.HEAD], self.ring.header[_ring.EVENT_HEAD]
-        self._urgent.set()
-        with self._progress:
-            return self._progress.wait_for(
-                lambda: self._next_record >= record and self._next_event >= event, timeout
-            )
+        return self._wait(
+            lambda: self._next_record >= record and self._next_event >= event, timeout
+        )
 
     def finish(self, timeout: float) -> None:
         """Ship the rest of a ring that has ended. What is left stays for the next daemon."""
         if timeout:
-            self._urgent.set()
-            with self._progress:
-                self._progress.wait_for(lambda: self._delivered, timeout)
+            self._wait(lambda: self._delivered, timeout)
         self._stopped = True
+
+    def _wait(self, is_done: Callable[[], bool], timeout: float) -> bool:
+        """A daemon that has let the program wait in vain does not get to do that again."""
+        self._urgent.set()
+        with self._progress:
+            seconds = min(timeout, _SECOND_CHANCE_SECONDS) if self._is_stuck else timeout
+            self._progress.wait_for(lambda: is_done() or self._stopped, seconds)
+            self._is_stuck |= bool(timeout) and not is_done()
+            return is_done()
 
     def _run(self) -> None:
         client = None
@@ -78,6 +86,9 @@ class Shipper:
         return self._urgent.wait(_LOOK_SECONDS)
 
     def _ship(self, client: Client) -> None:
+        if not self.ring.path.exists():
+            self._give_up()
+            return
         start_daemon(self._store)
         self._urgent.clear()
         batch = self.ring.batch(self._next_record, self._next_event)
@@ -88,7 +99,7 @@ class Shipper:
             with contextlib.suppress(NandbgError):  # those of children that were killed
                 send_leftovers(self._store, client, _REPLY_SECONDS)
         with self._progress:
-            self.run = reply["run"]
+            self.run, self._is_stuck = reply["run"], False
             self._next_record, self._next_event = reply["next_record"], reply["next_event"]
             self.ring.header[_ring.EVENT_TAIL] = self._next_event
             self._delivered = batch["ended"]
@@ -97,12 +108,22 @@ class Shipper:
         if not batch["complete"]:
             self._urgent.set()
 
+    def _give_up(self) -> None:
+        """Later records mean nothing without the sites that the deleted file held."""
+        # The daemon itself removes the ring of a process that has ended.
+        was_collected = self.ring.header[_ring.ENDED] and self._store.ring_folder.exists()
+        if not (self._warned or was_collected):
+            notice(f"{_NOT_STORED}: the store {self._store.folder} was deleted")
+        with self._progress:
+            self._stopped = True
+            self._progress.notify_all()
+
     def _failed(self, error: Exception) -> None:
         self._failures += 1
         passing = isinstance(error, DaemonUnavailable) and self._failures <= _QUIET_FAILURES
         if not (passing or self._warned or self._stopped):
             self._warned = True
-            notice(f"records are not being stored, and training goes on: {reason_of(error)}")
+            notice(f"{_NOT_STORED}: {reason_of(error)}")
         self._urgent.clear()
         self._urgent.wait(min(0.05 * 2 ** min(self._failures, 10), _MAX_RETRY_SECONDS))
         self._urgent.set()  # whoever was waiting for that batch still is

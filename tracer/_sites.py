@@ -22,7 +22,7 @@ _MAX_DEPTH = 200
 _REMEMBERED = 100_000  # sites
 ENGINE = "_engine_run_backward"
 ENVIRONMENT, COMPILED_REGION = "environment", "compiled_region"  # as ops
-_GENERATED = ("_functorch/_aot_autograd/", "_inductor/", "fx/graph_module.py")
+_GENERATED = ("_functorch/_aot_autograd/", "_inductor/", "<eval_with_key>")
 _OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py")
 _CONTAINERS = ("Tensor", "Module", "Sequential")
 _PLUMBING = ("__call__", "apply", "backward", "forward", "wrapper", "inner")
@@ -206,7 +206,7 @@ def _user_frame(stack: Sequence[Frame]) -> Frame | None:
 def _compiled_depth(stack: Sequence[Frame]) -> int:
     """How many of the innermost frames run a compiled graph. Dynamo has rewritten their lines."""
     inside = itertools.takewhile(lambda frame: frame.owner is Owner.TORCH, stack)
-    if not any(frame.in_torch.startswith(_GENERATED) for frame in inside):
+    if not any((f.in_torch or f.code.co_filename).startswith(_GENERATED) for f in inside):
         return 0
     calls = (
         i for i, f in enumerate(stack, 1) if f.in_torch and f.code.co_name == "compile_wrapper"

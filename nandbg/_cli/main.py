@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 
 from nandbg import __version__
-from nandbg._cli import daemon, doctor, keys, query, repl, repro, run, runs, why
+from nandbg._cli import daemon, doctor, keys, prune, query, repl, repro, rm, run, runs, why
 from nandbg._errors import NandbgError, reason_of
 from nandbg._output import printable
 
-_COMMANDS = (run, why, query, repl, runs, repro, daemon, keys, doctor)
+_COMMANDS = (run, why, query, repl, runs, repro, rm, prune, daemon, keys, doctor)
 _EPILOG = """\
 environment:
   NANDBG_DIR         the store, where runs are kept (default: ./.nandbg)

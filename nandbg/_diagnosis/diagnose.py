@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nandbg._diagnosis import evidence
 from nandbg._diagnosis.crossings import Crossings
-from nandbg._diagnosis.evidence import PROCESS_SPAN, WHO, Cause, Row
+from nandbg._diagnosis.evidence import WHO, Cause, Row
 from nandbg._diagnosis.explanation import first_nan, is_masked_too_late, notes_on, what_happened
 from nandbg._diagnosis.facts import Facts
 from nandbg._diagnosis.model import Diagnosis
@@ -13,6 +13,7 @@ from nandbg._diagnosis.reasons import FIND_THE_COMPILED_LINE, reason_for
 from nandbg._diagnosis.trend import trend_behind
 from nandbg._diagnosis.verdict import status_of, trials_of
 from nandbg._output import location, plural
+from nandbg._records import PROCESS_SPAN
 from nandbg._sql import Source
 
 _HARM_FIELDS = ("kind", "step", "message", "file", "line", "via", *WHO)
@@ -20,8 +21,11 @@ _WARNING_FIELDS = ("code", "step", "message", "file", "line", "rank", "trial")
 _ENDINGS = ("exception", "exit")
 _SELECTING = ("where", "index", "masked_select", "masked_fill", "masked_fill_", "nan_to_num")
 _SUMMARY = """
-    SELECT (SELECT state FROM run), (SELECT steps FROM run), count(*), count(DISTINCT site_id)
-    FROM raw.ops WHERE (born_nan OR born_inf) AND site_id IN (SELECT site FROM sites)"""
+    SELECT (SELECT state FROM run), (SELECT steps FROM run), sum(births), count(DISTINCT site_id)
+    FROM (SELECT site_id, 1 AS births FROM raw.ops WHERE born_nan
+          UNION ALL SELECT site_id, 1 FROM raw.ops WHERE born_inf AND NOT born_nan
+          UNION ALL SELECT site_id, births FROM raw.summaries WHERE births > 0)
+    WHERE site_id IN (SELECT site FROM sites)"""
 _LOST = """
     SELECT sum(records), min(first_step), max(last_step) FROM gaps WHERE reason = 'lost'"""
 _EXPLAINED = """

@@ -11,17 +11,23 @@ _COLUMNS = ["file", "line", "phase", "op", "node", "kind", "births", "first_step
 _BIRTHS = """
     WITH cited AS (SELECT site_id, step FROM raw.births WHERE id IN ({cited})),
     harm AS (
-        SELECT id // 1000000000000 AS process, min(next_record_id) AS first_id
-        FROM raw.incidents GROUP BY 1)
-    SELECT o.site, o.file, o.line, o.phase, o.op, o.node, o.rank,
-        CASE WHEN bool_or(o.born_nan) THEN 'nan' ELSE 'inf' END AS kind, count(*) AS births,
-        min(o.step) AS first_step, max(o.step) AS last_step,
-        coalesce(o.id >= harm.first_id, false) AS is_after_harm,
-        (SELECT min(provenance) FROM raw.births WHERE site_id = o.site) AS provenance
-    FROM ops o LEFT JOIN harm USING (process)
-    WHERE o.is_birth AND NOT EXISTS (FROM cited WHERE site_id = o.site AND step = o.step)
-    GROUP BY o.site, o.file, o.line, o.phase, o.op, o.node, o.rank, is_after_harm
-    ORDER BY min(o.id)"""
+        SELECT id // 1000000000000 AS process, min(next_record_id) AS first_id, min(step) AS step
+        FROM raw.incidents GROUP BY 1),
+    born AS (
+        SELECT site_id AS site, id, step AS first_step, step AS last_step, 1 AS births, born_nan
+        FROM raw.ops o WHERE (born_nan OR born_inf)
+            AND NOT EXISTS (FROM cited WHERE site_id = o.site_id AND step = o.step)
+        UNION ALL
+        SELECT site_id, NULL, first_step, last_step, births, nan_births > 0 FROM raw.summaries
+        WHERE births > 0)
+    SELECT site, s.file, s.line, s.phase, s.op, s.node, s.rank,
+        CASE WHEN bool_or(born_nan) THEN 'nan' ELSE 'inf' END AS kind, sum(births) AS births,
+        min(first_step) AS first_step, max(last_step) AS last_step,
+        coalesce(b.id >= harm.first_id, first_step > harm.step, false) AS is_after_harm,
+        (SELECT min(provenance) FROM raw.births WHERE site_id = site) AS provenance
+    FROM born b JOIN sites s USING (site) LEFT JOIN harm USING (process)
+    GROUP BY site, s.file, s.line, s.phase, s.op, s.node, s.rank, is_after_harm
+    ORDER BY min(b.id), site"""
 _WHAT_IT_IS = {"deliberate": "a deliberate infinity", "uninitialised": "uninitialised memory"}
 # The most telling first.
 _FATES = {

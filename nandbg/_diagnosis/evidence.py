@@ -7,7 +7,6 @@ from typing import Any
 from nandbg._sql import Source, id_list
 
 Row = dict[str, Any]
-PROCESS_SPAN = 10**12  # of ids
 
 _FINDINGS = """
     SELECT f.*, s.file, s.line, s.via, s.name, p.process, p.rank, p.role, p.trial, p.host, p.pid

@@ -1,8 +1,8 @@
 """What a diagnosis says about a run's processes: who they are, and what was not watched."""
 
-from nandbg._diagnosis.evidence import PROCESS_SPAN, Row
+from nandbg._diagnosis.evidence import Row
 from nandbg._output import plural
-from nandbg._records import COUNTERS
+from nandbg._records import COUNTERS, PROCESS_SPAN
 from nandbg._sql import Source
 
 _ROLES = {

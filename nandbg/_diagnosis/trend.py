@@ -12,7 +12,7 @@ from statistics import median
 
 from nandbg._diagnosis import evidence
 from nandbg._diagnosis.evidence import Cause, Row
-from nandbg._diagnosis.history import MIN_STEPS, History, histories
+from nandbg._diagnosis.history import MIN_STEPS, Histories, History
 from nandbg._output import location
 from nandbg._sql import Source
 
@@ -24,7 +24,9 @@ _NEARLY_ZERO = 5.0  # decades down: an exact zero after this was on its way
 _EXP = ("exp", "exp_")
 _EXP_CALL = re.compile(r"torch\.exp\((.+)\)|\((.+)\)\.exp\(\)|([\w.]+)\.exp\(\)")
 _EARLIER_STEPS = """
-    SELECT count(*), count(*) FILTER (has_nan OR has_inf) FROM raw.ops
+    SELECT count(*), count(*) FILTER (is_bad) FROM (
+        SELECT site_id, step, has_nan OR has_inf AS is_bad FROM raw.ops
+        UNION ALL SELECT site_id, last_step, non_finite > 0 FROM raw.summaries)
     WHERE site_id = {site_id} AND step < {step}"""
 
 
@@ -58,7 +60,8 @@ def trend_behind(source: Source, origin: Cause) -> Row | None:
 
 def _walk_back(source: Source, origin: Cause) -> _Excursion | None:
     visited = {origin.birth["site_id"]}
-    operands = histories(source, origin.birth["input_ids"], visited)
+    histories = Histories(source)
+    operands = histories.of(origin.birth["input_ids"], visited)
     if origin.site.get("op") in _EXP and operands:
         highs = [one.max for one in operands[0].ranges]
         return _Excursion(operands[0], "largest", highs, float, 0, origin.birth["site_id"])
@@ -74,7 +77,7 @@ def _walk_back(source: Source, origin: Cause) -> _Excursion | None:
         visited.add(record["site_id"])
         candidates = [
             excursion
-            for history in histories(source, record["inputs"], visited)
+            for history in histories.of(record["inputs"], visited)
             if history.record["phase"] != "optimizer"  # weights follow the loss: that is a circle
             for excursion in _excursions(history)
             if excursion.decades >= max(2 * _NOTABLE, found.decades / 4)

@@ -1,0 +1,124 @@
+"""Keeping a run's file within its budget: when to summarise, and what to leave whole.
+
+DuckDB reuses the blocks that a checkpoint frees, and needs some to spare while it writes one. So
+the data is held at a share of the budget, by summarising about as much as has just arrived.
+"""
+
+from pathlib import Path
+
+import duckdb
+
+from nandbg._records import PROCESS_SPAN
+from nandbg._settings import DEFAULT_BUDGET, MIN_BUDGET
+from nandbg.daemon._summaries import Summariser
+
+_RECORD_BYTES = 40  # in the file, roughly
+_FULL = 0.65  # of the budget
+_MOST_BETWEEN, _MOST_AT_ONCE = 400_000, 1_000_000  # records: the rings must outlast a turn
+# Shares of the records that the budget would hold.
+_START, _BEFORE_FIRST_HARM, _BEFORE_OTHER_HARM, _SUMMARIES = 1 / 400, 1 / 10, 1 / 200, 1 / 12
+_STARTS, _HARMS, _LOADERS = 8, 16, 256  # processes
+_LIVE_LAYOUTS = 100_000  # a tracer's caches have forgotten any older one
+
+_HARM = f"""
+    SELECT id // {PROCESS_SPAN}, min(next_record_id) FROM raw.incidents
+    GROUP BY 1 ORDER BY min(time) LIMIT {_HARMS}"""
+_FORGET_LAYOUTS = f"""
+    DELETE FROM raw.layouts WHERE id IN (
+        SELECT id FROM raw.layouts
+        QUALIFY max(id) OVER (PARTITION BY id // {PROCESS_SPAN}) - id > {_LIVE_LAYOUTS}
+        EXCEPT SELECT layout_id FROM raw.ops EXCEPT SELECT layout_id FROM raw.summaries)"""
+# Each epoch starts new workers, and each of those describes the same code again.
+_OLD_LOADERS = f"""
+    SELECT process FROM raw.processes
+    WHERE role = 'loader' AND state != 'running'
+        AND last_batch <= (SELECT summarised_batch FROM raw.run)
+        AND process NOT IN (SELECT id // {PROCESS_SPAN} FROM raw.incidents)
+    QUALIFY row_number() OVER (ORDER BY process) > {_LOADERS // 2}
+        AND row_number() OVER (ORDER BY process DESC) > {_LOADERS // 2}"""
+_OF_A_PROCESS = {
+    **dict.fromkeys(("ops", "sites", "frames", "layouts", "births", "handoffs"), "id"),
+    **dict.fromkeys(("causes", "operands"), "birth_id"),
+    **dict.fromkeys(("summaries", "fates"), "site_id"),
+}
+
+
+class Retention:
+    def __init__(self, connection: duckdb.DuckDBPyConnection, path: Path) -> None:
+        self._connection, self._path = connection, path
+        self._layouts_kept = _LIVE_LAYOUTS
+        self._last_loader = -1
+        self.read_budget()
+        # A daemon that keeps being killed must not keep putting it off.
+        self._arrived = _MOST_BETWEEN if self._is_large() else 0
+
+    def read_budget(self) -> None:
+        """The first process's that gave one."""
+        budget = self._value("SELECT arg_min(budget, process) FROM raw.processes")
+        self._budget = max(budget or DEFAULT_BUDGET, MIN_BUDGET)
+        self._capacity = self._budget // _RECORD_BYTES
+
+    def count(self, records: int, event_bytes: int) -> None:
+        self._arrived += records + event_bytes // _RECORD_BYTES
+
+    def is_due(self) -> bool:
+        return self._arrived >= min(_MOST_BETWEEN, self._capacity // 20)
+
+    def is_overdue(self) -> bool:
+        """A query that is running keeps deleted rows alive, so by now it has to be stopped."""
+        return self._arrived >= max(self._capacity // 8, 2**18) and self._is_large()
+
+    def run(self) -> None:
+        self._arrived = 0
+        self._connection.execute("CHECKPOINT")
+        used = self._value(
+            "SELECT used_blocks * block_size FROM pragma_database_size() WHERE total_blocks > 0"
+        )
+        if (excess := used - _FULL * self._budget) > 0:
+            self._connection.execute("BEGIN")
+            self._summarise(min(int(excess) // _RECORD_BYTES, _MOST_AT_ONCE))
+            self._forget_definitions()
+            self._connection.execute("COMMIT")
+
+    def _summarise(self, records: int) -> None:
+        done = self._value("SELECT summarised_batch FROM raw.run")
+        newest = self._value("SELECT max(last_batch) FROM raw.processes")
+        enough = self._value(
+            f"SELECT (SELECT batch FROM raw.ops WHERE batch > {done} LIMIT 1 OFFSET {records})"
+        )
+        if (last := min(enough or newest, newest - 1)) > done:
+            room = int(self._capacity * _SUMMARIES)
+            Summariser(self._connection, done + 1, last, self._protected(), room).run()
+            self._connection.execute(f"UPDATE raw.run SET summarised_batch = {last}")
+
+    def _protected(self) -> list[tuple[int, int]]:
+        start = int(self._capacity * _START)
+        processes = self._value("SELECT count(*) FROM raw.processes")
+        ranges = [
+            (n * PROCESS_SPAN, n * PROCESS_SPAN + start) for n in range(min(processes, _STARTS))
+        ]
+        for order, (process, harm) in enumerate(self._connection.execute(_HARM).fetchall()):
+            before = int(self._capacity * (_BEFORE_OTHER_HARM if order else _BEFORE_FIRST_HARM))
+            if harm is not None:
+                ranges.append((max(harm - before, process * PROCESS_SPAN), harm + start))
+        return ranges
+
+    def _forget_definitions(self) -> None:
+        layouts = "SELECT count(*) FROM raw.layouts"
+        if self._value(layouts) > 1.5 * self._layouts_kept:
+            self._connection.execute(_FORGET_LAYOUTS)
+            self._layouts_kept = max(self._value(layouts), _LIVE_LAYOUTS)
+        last = self._value(f"SELECT coalesce(max(process), -1) FROM ({_OLD_LOADERS})")
+        if last > self._last_loader + _LOADERS:
+            self._last_loader = last
+            for table, id in _OF_A_PROCESS.items():
+                self._connection.execute(
+                    f"DELETE FROM raw.{table} WHERE {id} // {PROCESS_SPAN} IN ({_OLD_LOADERS})"
+                )
+
+    def _is_large(self) -> bool:
+        return self._path.stat().st_size > _FULL * self._budget * 0.8
+
+    def _value(self, statement: str) -> int:
+        value: int = self._connection.execute(statement).fetchall()[0][0]
+        return value
