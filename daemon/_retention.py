@@ -15,6 +15,7 @@ from nandbg.daemon._summaries import Summariser
 _RECORD_BYTES = 40  # in the file, roughly
 _FULL = 0.65  # of the budget
 _MOST_BETWEEN, _MOST_AT_ONCE = 400_000, 1_000_000  # records: the rings must outlast a turn
+_MOST_SUMMARIES = 500_000  # rows: each turn rewrites them
 # Shares of the records that the budget would hold.
 _START, _BEFORE_FIRST_HARM, _BEFORE_OTHER_HARM, _SUMMARIES = 1 / 400, 1 / 10, 1 / 200, 1 / 12
 _STARTS, _HARMS, _LOADERS = 8, 16, 256  # processes
@@ -48,6 +49,7 @@ class Retention:
         self._connection, self._path = connection, path
         self._layouts_kept = _LIVE_LAYOUTS
         self._last_loader = -1
+        self.memory_share = 1.0  # rows stay in memory until a checkpoint
         self.read_budget()
         # A daemon that keeps being killed must not keep putting it off.
         self._arrived = _MOST_BETWEEN if self._is_large() else 0
@@ -62,7 +64,7 @@ class Retention:
         self._arrived += records + event_bytes // _RECORD_BYTES
 
     def is_due(self) -> bool:
-        return self._arrived >= min(_MOST_BETWEEN, self._capacity // 20)
+        return self._arrived >= min(_MOST_BETWEEN * self.memory_share, self._capacity // 20)
 
     def is_overdue(self) -> bool:
         """A query that is running keeps deleted rows alive, so by now it has to be stopped."""
@@ -87,7 +89,7 @@ class Retention:
             f"SELECT (SELECT batch FROM raw.ops WHERE batch > {done} LIMIT 1 OFFSET {records})"
         )
         if (last := min(enough or newest, newest - 1)) > done:
-            room = int(self._capacity * _SUMMARIES)
+            room = min(int(self._capacity * _SUMMARIES), _MOST_SUMMARIES)
             Summariser(self._connection, done + 1, last, self._protected(), room).run()
             self._connection.execute(f"UPDATE raw.run SET summarised_batch = {last}")
 

@@ -12,7 +12,7 @@ import duckdb
 import numpy as np
 
 from nandbg import __version__, _records
-from nandbg._database import FORMAT_VERSION, connect, open_trace
+from nandbg._database import FORMAT_VERSION, WRITER_MEGABYTES, connect, open_trace
 from nandbg._ring import FIRST_ID
 from nandbg.daemon._batch import Batch
 from nandbg.daemon._load_events import EventLoader
@@ -20,9 +20,10 @@ from nandbg.daemon._load_records import load_records
 from nandbg.daemon._retention import Retention
 from nandbg.daemon._summaries import restore_cited_births
 
+_LEAST_MEGABYTES = 64
 _IDENTITY = (
     *("uid", "host", "pid", "rank", "world_size", "role", "trial", "command", "stderr"),
-    *("probe", "python", "torch", "budget"),
+    *("probe", "python", "torch", "budget", "launched_as"),
 )
 
 
@@ -44,7 +45,7 @@ class _Process:
 
 class Trace:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._megabytes = path, WRITER_MEGABYTES
         self._connection = connection = open_trace(path, write=True)
         self.retention = Retention(connection, path)
         self._events = EventLoader(connection)
@@ -63,6 +64,15 @@ class Trace:
 
     def cursor(self) -> duckdb.DuckDBPyConnection:
         return self._connection.cursor()
+
+    def share_memory(self, runs: int) -> None:
+        """Each open run has a DuckDB of its own."""
+        megabytes = max(min(2 * WRITER_MEGABYTES // runs, WRITER_MEGABYTES), _LEAST_MEGABYTES)
+        if megabytes != self._megabytes:
+            self._megabytes = megabytes
+            self.retention.memory_share = megabytes / WRITER_MEGABYTES
+            with contextlib.suppress(duckdb.Error):  # it holds more than that just now
+                self._connection.execute(f"SET max_memory = '{megabytes}MB'")
 
     def close(self) -> None:
         self._connection.close()

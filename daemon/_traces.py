@@ -139,6 +139,7 @@ class Traces:
         return marks
 
     def _keep_within_budget(self, trace: Trace) -> None:
+        trace.share_memory(len(self._open))
         if trace.retention.is_overdue():
             self._queries.stop(trace, _IN_THE_WAY)
         if trace.retention.is_due() and not self._queries.is_reading(trace):

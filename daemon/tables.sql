@@ -15,7 +15,7 @@ CREATE TABLE raw.run (
 CREATE TABLE raw.processes (
     process INTEGER, uid VARCHAR, host VARCHAR, pid INTEGER, rank INTEGER, role VARCHAR,
     trial VARCHAR, world_size INTEGER, command VARCHAR, probe VARCHAR, python VARCHAR,
-    torch VARCHAR, budget BIGINT,
+    torch VARCHAR, budget BIGINT, launched_as VARCHAR,
     stderr VARCHAR, -- equal for processes whose notices reach the same reader
     started TIMESTAMP, ended TIMESTAMP, state VARCHAR, failure VARCHAR,
     -- Watermarks, committed with the rows that they cover.

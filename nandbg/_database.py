@@ -15,22 +15,18 @@ from nandbg._errors import NandbgError, reason_of
 from nandbg._sql import MAX_SQL, Query, Rows
 
 FORMAT_VERSION = 1
+WRITER_MEGABYTES = 256
 TIME_LIMIT = 60.0
 MAX_ROWS, MAX_ANSWER_BYTES = 1_000_000, 128 * 2**20
 
-# These stop accidents. They are not a sandbox.
-_GUARDS: dict[str, Any] = {
-    "max_temp_directory_size": "0KB",  # a greedy query fails, rather than fill the disk
-    "enable_external_access": False,
-    "autoinstall_known_extensions": False,
-    "lock_configuration": True,
-}
 _WRITER: dict[str, Any] = {
     "storage_compatibility_version": "v1.4.0",  # or 1.x clients cannot open the file
-    "memory_limit": "512MB",
+    "memory_limit": f"{WRITER_MEGABYTES}MB",  # it fills this with cached blocks
+    "max_temp_directory_size": "512MB",
     "checkpoint_threshold": "64MB",  # each checkpoint compresses the last row group again
     "threads": 1,  # the other cores belong to the training run
 }
+_READER: dict[str, Any] = {"memory_limit": "2GB", "max_temp_directory_size": "0KB"}
 _READING_STATEMENTS = {"SELECT", "EXPLAIN", "PRAGMA", "MULTI"}  # PIVOT is a MULTI
 _COPY = re.compile(rb"(copy|export)\b", re.IGNORECASE)
 
@@ -39,10 +35,12 @@ class Locked(NandbgError):
     """Another process holds the file."""
 
 
-def open_trace(path: Path, *, write: bool = False) -> duckdb.DuckDBPyConnection:
-    """Open an existing trace, and check that this release can read it."""
+def open_trace(
+    path: Path, *, write: bool = False, output: Path | None = None
+) -> duckdb.DuckDBPyConnection:
+    """Open a trace, and check that this release can read it. It may write only in `output`."""
     _check_header(path)
-    connection = connect(path, write=write)
+    connection = connect(path, write=write, output=output)
     try:
         [(version, written_by)] = connection.execute(
             "SELECT format_version, written_by FROM raw.run"
@@ -59,14 +57,32 @@ def open_trace(path: Path, *, write: bool = False) -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def connect(path: Path, *, write: bool) -> duckdb.DuckDBPyConnection:
-    config = {**(_WRITER if write else {"memory_limit": "2GB"}), **_GUARDS}
+def connect(path: Path, *, write: bool, output: Path | None = None) -> duckdb.DuckDBPyConnection:
+    config = _WRITER if write else _READER
+    if output is not None:
+        config = {"memory_limit": "2GB", "temp_directory": str(output / "spill")}
     try:
-        return duckdb.connect(str(path), read_only=not write, config=config)
+        connection = duckdb.connect(str(path), read_only=not write, config=config)
+        # Connections to one file in one process share their settings.
+        if not connection.execute("SELECT current_setting('lock_configuration')").fetchall()[0][0]:
+            _guard(connection, output)
+        return connection
     except duckdb.Error as error:
         if "lock" in str(error).replace(str(path), "").lower():
             raise Locked(f"{path} is held open by another program. Close it there.") from None
         raise NandbgError(f"cannot open {path}, which may be damaged: {error}") from None
+
+
+def _guard(connection: duckdb.DuckDBPyConnection, output: Path | None) -> None:
+    """These stop accidents. They are not a sandbox."""
+    if output is not None:
+        connection.execute("SET allowed_directories = ?", [[str(output)]])
+    with contextlib.suppress(duckdb.CatalogException):  # DuckDB 1.4 lacks it
+        connection.execute("SET allowed_configs = ['max_memory']")  # the daemon shares it out
+    connection.execute(
+        "SET autoinstall_known_extensions = false; SET enable_external_access = false; "
+        "SET lock_configuration = true"
+    )
 
 
 def _check_header(path: Path) -> None:

@@ -31,6 +31,7 @@ class Launch:
     budget: int | None
     job: str | None = None
     trial: str | None = None
+    launched_as: str | None = None  # the run that `nandbg run` began, if install() began another
     parent: int | None = None  # the `nandbg run` process, whose own child is the root
 
     @classmethod
@@ -61,6 +62,7 @@ class Launch:
             "job": self.job and self.job[:1000],
             "trial": self.trial and self.trial[:200],
             "budget": self.budget,
+            "launched_as": self.launched_as,
             "uid": os.urandom(8).hex(),
             "host": os.uname().nodename,
             "pid": os.getpid(),

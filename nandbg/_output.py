@@ -1,13 +1,16 @@
 """Rows as a table, JSON or CSV, and text from a trace made safe for a terminal."""
 
 import csv
+import importlib
 import io
 import json
 import math
 import os
 import re
+import textwrap
 from typing import Any
 
+from nandbg._errors import NandbgError
 from nandbg._sql import Rows
 
 FORMATS = ("table", "json", "csv")
@@ -75,6 +78,27 @@ def as_csv(rows: Rows) -> str:
     writer.writerow(map(cell, rows.columns))
     writer.writerows([cell(value) for value in row] for row in rows.rows)
     return text.getvalue().removesuffix("\n")
+
+
+def data_frame(rows: list[Any], columns: list[str] | None = None) -> Any:
+    try:
+        pandas = importlib.import_module("pandas")
+    except ImportError:
+        raise NandbgError("a DataFrame needs pandas: `pip install pandas`.") from None
+    return pandas.DataFrame(rows, columns=columns)
+
+
+def paragraph(*sentences: str | None, indent: str = "") -> str:
+    """Those that are given, wrapped for 80 columns."""
+    text = " ".join(filter(None, sentences))
+    return textwrap.fill(
+        text,
+        79,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
 
 
 def cell_text(value: Any) -> str:

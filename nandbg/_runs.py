@@ -62,6 +62,10 @@ class OpenRun:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """The next query opens it again."""
         for opened in (self._file, self._daemon):
             if opened is not None:
                 opened.close()

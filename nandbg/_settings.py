@@ -55,6 +55,7 @@ def launch_for(
         on_harm=choice("NANDBG_ON_HARM", on_harm, HARM_ACTIONS) or "report",
         compiled=choice("NANDBG_COMPILED", compiled, COMPILED) or "keep",
         budget=_budget(budget),
+        launched_as=current.launched_as if current else None,
     )
     if current and not is_new and store == current.store and name in (None, current.name):
         kept = ("run", "name", "job", "trial", "parent")

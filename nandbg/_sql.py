@@ -20,6 +20,12 @@ class Rows:
     columns: list[str]
     rows: list[list[Any]]
 
+    @classmethod
+    def of(cls, columns: str, rows: Sequence[dict[str, Any]]) -> "Rows":
+        """Those columns, separated by spaces, of these dicts."""
+        names = columns.split()
+        return cls(names, [[row.get(name) for name in names] for row in rows])
+
     def dicts(self) -> list[dict[str, Any]]:
         return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
 

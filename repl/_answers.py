@@ -15,7 +15,7 @@ from nandbg.repl._cards import node_card, op_card
 from nandbg.repl._context import Answer, Context
 from nandbg.repl._filters import Scope, scope_of
 from nandbg.repl._mistakes import listed
-from nandbg.repl._nearby import nothing_found, unknown_name, what_is_near
+from nandbg.repl._nearby import nothing_found, what_is_near
 from nandbg.repl._parser import Node, tokens
 from nandbg.repl._selection import Selection, selection_of
 
@@ -31,7 +31,7 @@ def select(context: Context, sentence: Node) -> Answer:
             coverage.check_steps(source, selection.scope)
         if not rows.rows:
             near = None if gaps else what_is_near(source, selection)
-            return _empty(rows, nothing_found(selection), near, gaps)
+            return empty(rows, nothing_found(selection), near, gaps)
         if rows.rows == [[0]] and not gaps and (near := what_is_near(source, selection)):
             notices.append(f"{nothing_found(selection)}; {near}.")
 
@@ -86,27 +86,27 @@ def show(context: Context, sentence: Node) -> Answer:
 def inputs(context: Context, sentence: Node) -> Answer:
     id = lookups.id_of(sentence)
     with context.open() as source:
-        _step_of_op(source, id)
+        step_of_op(source, id)
         rows = source.sql(lookups.inputs_sql(sentence))
         [[read]] = source.sql(f"SELECT count(*) FROM edges WHERE consumer = {id}").rows
     missing = read - len(rows.rows)
     gaps = f"{plural(missing, 'input')} of op {id} missing from the trace" if missing else None
     if not rows.rows:
-        return _empty(rows, f"op {id} read no recorded value", None, gaps)
+        return empty(rows, f"op {id} read no recorded value", None, gaps)
     return _found(context, rows, _ops_text, gaps)
 
 
 def consumers(context: Context, sentence: Node) -> Answer:
     id = lookups.id_of(sentence)
     with context.open() as source:
-        gaps = coverage.gap_notice(source, Scope(first=_step_of_op(source, id)))
+        gaps = coverage.gap_notice(source, Scope(first=step_of_op(source, id)))
         rows = source.sql(lookups.consumers_sql(sentence))
     if not rows.rows:
-        return _empty(rows, f"no recorded op read the output of op {id}", None, gaps)
+        return empty(rows, f"no recorded op read the output of op {id}", None, gaps)
     return _found(context, rows, _ops_text, gaps)
 
 
-def _step_of_op(source: Source, id: int) -> int:
+def step_of_op(source: Source, id: int) -> int:
     if found := source.sql(f"SELECT step FROM ops WHERE id = {id}").rows:
         return int(found[0][0])
     if node := source.sql(f"SELECT step FROM nodes WHERE id = {id}").rows:
@@ -123,25 +123,14 @@ def graph(context: Context, sentence: Node) -> Answer:
         rows = source.sql(lookups.graph_sql(sentence))
         if node := rows.first():
             gaps = coverage.gap_notice(source, Scope(node["step"], node["step"], scope.rank))
-            return _found(context, rows, tables.graph_table, gaps)
+            return _found(context, rows, tables.graph_tree, gaps, capped=False)
         coverage.check_steps(source, scope)
         target = scope.first if scope.limits_steps else 0
         [[nearest]] = source.sql(f"SELECT arg_min(step, abs(step - {target})) FROM nodes").rows
         gaps = coverage.gap_notice(source, scope)
     nothing = " ".join(["no autograd node was recorded", *(one.words for one in scope.filters())])
     near = None if nearest is None else f"the nearest graph is at step {nearest}"
-    return _empty(rows, nothing, near, gaps)
-
-
-def history(context: Context, sentence: Node) -> Answer:
-    with context.open() as source:
-        rows = source.sql(lookups.history_sql(sentence))
-        gaps = coverage.gap_notice(source, Scope(), summaries_do=True)
-        if not rows.rows:
-            wanted = lookups.history_filter(sentence)
-            near = unknown_name(source, wanted)
-            return _empty(rows, f"nothing was recorded {wanted.words}", near, gaps)
-    return _found(context, rows, tables.history_table, gaps)
+    return empty(rows, nothing, near, gaps)
 
 
 def views(context: Context, sentence: Node) -> Answer:
@@ -183,10 +172,11 @@ def _found(
     if capped and limit is not None and len(rows.rows) > limit:
         notices.append(f"Showing {limit} of {len(rows.rows):,} rows. `nandbg query` prints all.")
         rows = Rows(rows.columns, rows.rows[:limit])
-    return Answer(rows, table(rows) if context.format == "table" else None, notices=notices)
+    text = table(rows) if context.format == "table" else None
+    return Answer(rows, text, notices=notices, is_a_table=table is not tables.graph_tree)
 
 
-def _empty(rows: Rows, nothing: str, near: str | None, gaps: str | None) -> Answer:
+def empty(rows: Rows, nothing: str, near: str | None, gaps: str | None) -> Answer:
     hint = f"; {near}" if near else ""
     if gaps:
         return Answer(rows, instead=f"cannot tell, with {gaps}. In what was kept, {nothing}{hint}")

@@ -3,14 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nandbg._diagnosis import commands
+from nandbg._diagnosis.diagnose import diagnose
+from nandbg._diagnosis.dismissed import dismissed
+from nandbg._diagnosis.verdict import trials_of
 from nandbg._errors import NandbgError
 from nandbg._runs import OpenRun, find_run, list_runs, traces_in
 from nandbg._sql import Rows
 from nandbg.repl import _answers as answers
+from nandbg.repl import _help as texts
 from nandbg.repl import _lookups as lookups
+from nandbg.repl import _tables as tables
 from nandbg.repl._context import Answer, Context
 from nandbg.repl._mistakes import Mistake, closest
 from nandbg.repl._parser import Node, branches, tokens
+from nandbg.repl._questions import backward, curves, diff, follow, headroom, parameters, values
 from nandbg.repl._selection import selection_of
 from nandbg.repl._words import SYNONYMS
 
@@ -40,35 +47,33 @@ def _selection_sql(sentence: Node) -> str:
 
 
 def _why(context: Context, _: Node) -> Answer:
-    from nandbg._diagnosis import commands
-
     with context.open() as source:
-        return Answer(None, commands.why(source, context.format))
+        if context.format != "table":
+            return Answer(None, commands.why(source, context.format))
+        diagnosis = diagnose(source)
+    return Answer(commands.as_row(diagnosis), str(diagnosis))
 
 
 def _path(context: Context, _: Node) -> Answer:
-    from nandbg._diagnosis import commands
-
     with context.open() as source:
         rows = commands.path(source)
-    return Answer(rows, instead="no path from a birth to harm was found; `why` gives the verdict")
+    nothing = "no path from a birth to harm was found; `why` gives the verdict"
+    return Answer(rows, tables.path_table(rows), nothing)
 
 
 def _dismissed(context: Context, _: Node) -> Answer:
-    from nandbg._diagnosis.dismissed import dismissed
-
     with context.open() as source:
-        return Answer(dismissed(source), instead="no birth was dismissed")
+        rows = dismissed(source)
+    return Answer(rows, tables.dismissed_list(rows), "no birth was dismissed")
 
 
 def _runs(context: Context, _: Node) -> Answer:
     empty = f"there are no runs in {context.store}; `nandbg run SCRIPT` records one"
-    return Answer(list_runs(traces_in(context.store)), instead=empty)
+    rows = list_runs(traces_in(context.store))
+    return Answer(rows, tables.runs_table(rows), empty)
 
 
 def _trials(context: Context, _: Node) -> Answer:
-    from nandbg._diagnosis.verdict import trials_of
-
     with context.open() as source:
         return Answer(trials_of(source), instead="this run has no Tune trials")
 
@@ -90,41 +95,20 @@ def _help(_: Context, sentence: Node) -> Answer:
     chosen = COMMANDS
     if topics := tokens(sentence):
         name = SYNONYMS.get(topics[0].lower(), topics[0].lower())
+        name = {"clipping": "clipped", "last": "healthy", "loss": "terms"}.get(name, name)
         if name not in COMMANDS:
             guess = closest(name, COMMANDS)
             hint = f"Did you mean `{guess}`?" if guess else f"Try {', '.join(COMMANDS)}."
             raise Mistake.at(topics[0], f"there is no help on `{topics[0]}`", hint)
         chosen = {name: COMMANDS[name]}
     rows = [[name, command.example, command.summary] for name, command in chosen.items()]
-    lines = "\n".join(f"{example:<38} {summary}" for _, example, summary in rows)
-    more = COMMANDS[rows[0][0]].details if topics else _GENERAL_HELP
+    lines = "\n".join(f"{example:<36} {summary}" for _, example, summary in rows)
+    more = COMMANDS[rows[0][0]].details if topics else texts.GENERAL
     return Answer(Rows(["command", "example", "summary"], rows), f"{lines}\n\n{more}".rstrip())
 
 
-_GENERAL_HELP = """\
-Anything that starts as SQL is SQL. `explain SENTENCE` shows a sentence's SQL.
-`help ops` and `help gradients` list the filters."""
-_SHARED_HELP = """\
-  at step N, between steps A and B, before | after | since step N
-  on rank N
-  where COLUMN = != < <= > >= VALUE, joined by and, or and brackets
-
-`first [N]` and `last [N]` go by time, `top [N] ... by COLUMN` by size, and
-`count ... [by COLUMN]` counts. With none of them, every match is listed."""
-_OPS_HELP = f"""\
-Filters, in any order:
-  producing nan | inf | non-finite      it was born in this op
-  with nan | inf | non-finite           the output holds one, born or passed on
-  in forward | backward | optimizer | input
-  in module encoder.*, named log, in node LogBackward0
-  at train.py:14, at line 14, in file train.py
-{_SHARED_HELP}"""
-_GRADIENTS_HELP = f"""\
-Filters, in any order:
-  with nan | inf | non-finite
-  before clipping, after clipping
-  of encoder.*
-{_SHARED_HELP}"""
+_OF_THE_ORIGIN = "With no id, it is about the origin."
+_AT_THE_HARM = "It is about the harm's step, or else the last. `at step N` picks another."
 
 # Keyed by the sentence's rule in the grammar.
 COMMANDS = {
@@ -136,14 +120,14 @@ COMMANDS = {
         "find or count op outputs",
         answers.select,
         _selection_sql,
-        _OPS_HELP,
+        texts.OPS,
     ),
     "gradients": Command(
         "top 10 gradients by norm at step 0",
         "find or count parameters' gradients",
         answers.select,
         _selection_sql,
-        _GRADIENTS_HELP,
+        texts.GRADIENTS,
     ),
     "show": Command("show 12", "one op or autograd node in full", answers.show, lookups.show_sql),
     "inputs": Command(
@@ -161,11 +145,60 @@ COMMANDS = {
     ),
     "history": Command(
         "history of train.py:14",
-        "how a line's values moved over the run",
-        answers.history,
+        "how a line's values moved, and when",
+        curves.history,
         lookups.history_sql,
-        "It also takes a name that was given to `tracer.watch`.",
+        texts.HISTORY,
     ),
+    "plot": Command(
+        "plot gradient norm of encoder.*",
+        "a curve, with NaN and Inf marked",
+        curves.plot,
+        details=texts.PLOT,
+    ),
+    "operands": Command(
+        "operands of 12",
+        "the values and rows at the bad elements",
+        values.operands,
+        details=_OF_THE_ORIGIN,
+    ),
+    "lineage": Command(
+        "lineage of 12",
+        "a tree of what an op was computed from",
+        values.lineage,
+        details=_OF_THE_ORIGIN,
+    ),
+    "zero": Command("zero in 12", "where a zero came from", values.zero, details=_OF_THE_ORIGIN),
+    "source": Command(
+        "source of DivBackward0",
+        "your line that made a backward node",
+        backward.source_of,
+        details=f"It also takes an id. {_OF_THE_ORIGIN}",
+    ),
+    "terms": Command(
+        "loss terms", "which term carried the bad gradient", backward.terms, details=_AT_THE_HARM
+    ),
+    "clipped": Command(
+        "clipping", "gradients before and after clipping", parameters.clipping, details=_AT_THE_HARM
+    ),
+    "damage": Command("damage", "parameters and states, as they were hit", parameters.damage),
+    "layers": Command(
+        "layers", "whose gradients vanish or explode", parameters.layers, details=texts.LAYERS
+    ),
+    "diff": Command(
+        "diff step 0 and 1", "what changed between two steps", diff.diff, details=texts.DIFF
+    ),
+    "healthy": Command(
+        "last healthy step", "the last safe checkpoint", parameters.last_healthy_step
+    ),
+    "headroom": Command("headroom", "how close the run came to overflowing", headroom.headroom),
+    "compare": Command(
+        "compare with train",
+        "the same, beside another run",
+        headroom.compare,
+        details="With no name, it is the run before this one.",
+    ),
+    "follow": Command("follow", "watch a live run until harm or its end", follow.follow),
     "runs": Command("runs", "the runs in the store", _runs),
     "trials": Command("trials", "each Tune trial's verdict", _trials),
     "use": Command(

@@ -2,8 +2,8 @@
 
 from nandbg.repl import _conditions as conditions
 from nandbg.repl._columns import OPS
-from nandbg.repl._filters import Filter, scope_of, where_clause
-from nandbg.repl._parser import Node, tokens
+from nandbg.repl._filters import Filter, filter_of, scope_of, where_clause
+from nandbg.repl._parser import Node, branches, tokens
 
 RANGES_PER_SITE = 20
 
@@ -61,15 +61,23 @@ FROM nodes{where_clause(filters)}
 ORDER BY id"""
 
 
-def history_filter(sentence: Node) -> Filter:
-    [target] = tokens(sentence)
-    if target.type == "LOCATION":
-        return Filter("location", conditions.at_location(target), f"at {target}", (str(target),))
-    sql = f"op = 'watch' AND {conditions.matches('name', target)}"
-    return Filter("watch", sql, f"under the name {target}", (str(target),))
+def site_filters(sentence: Node) -> list[Filter]:
+    """The line or watched name, if the sentence has one, and what narrows it."""
+    filters = [found for node in branches(sentence) if (found := filter_of(OPS, node))]
+    for target in tokens(sentence):
+        if target.type == "LOCATION":
+            rule, sql, words = "location", conditions.at_location(target), f"at {target}"
+        else:
+            sql = f"op = 'watch' AND {conditions.matches('name', target)}"
+            rule, words = "watch", f"under the name {target}"
+        filters.insert(0, Filter(rule, sql, words, (str(target),)))
+    return filters
 
 
-def history_sql(sentence: Node) -> str:
+def history_sql(sentence: Node, chosen: str = "true") -> str:
+    scope = scope_of(sentence)
+    tests = [chosen, *(one.sql for one in site_filters(sentence))]
+    tests += [one.sql.replace("step", "first_step") for one in scope.filters()]
     return f"""\
 SELECT site, output, phase, op, node, module, name, rank,
     min(first_step) AS first_step, max(last_step) AS last_step, sum(count)::BIGINT AS count,
@@ -78,7 +86,7 @@ SELECT site, output, phase, op, node, module, name, rank,
 FROM (
     SELECT *, ntile({RANGES_PER_SITE}) OVER (PARTITION BY site, output ORDER BY first_step) AS part
     FROM history
-    WHERE {history_filter(sentence).sql}
+    WHERE {" AND ".join(test for test in tests if test != "true") or "true"}
 )
 GROUP BY site, output, phase, op, node, module, name, rank, part
 ORDER BY site, output, part"""

@@ -57,6 +57,17 @@ def next_keywords(text: str) -> list[str]:
         return []
 
 
+def takes_a_name(text: str) -> bool:
+    try:
+        return bool({"NAME", "LOCATION"} & _accepted(_fed(split(text))))
+    except NandbgError:
+        return False
+
+
+def is_keyword(word: str) -> bool:
+    return SYNONYMS.get(word.lower(), word.lower()) in _keywords()
+
+
 def tokens(node: Node) -> list[Token]:
     return [child for child in node.children if isinstance(child, Token)]
 

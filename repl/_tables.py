@@ -7,8 +7,9 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from nandbg._output import as_table, location
+from nandbg._output import as_table, location, paragraph, short_path
 from nandbg._sql import Rows
+from nandbg.repl._trees import tree
 
 Row = dict[str, Any]
 
@@ -23,7 +24,7 @@ def ops_table(rows: Rows, named: Sequence[str] = ()) -> str:
     shown = ["position", "id", "step", "phase", "op", "location", "holds", *_rank(rows)]
     shown += [name for name in named if name not in ("file", "line")]
     optional = ["node", "max", "min", "module", "shape"]
-    return _fitted(list(map(cells, rows.dicts())), order.split(), shown, optional)
+    return fitted(list(map(cells, rows.dicts())), order.split(), shown, optional)
 
 
 def gradients_table(rows: Rows, named: Sequence[str] = ()) -> str:
@@ -40,7 +41,7 @@ def gradients_table(rows: Rows, named: Sequence[str] = ()) -> str:
     order = ["step", "rank", "name", "grad_norm", "grad holds", "clipped_norm", "clipped holds"]
     shown = ["step", "name", "grad_norm", "grad holds", "clipped_norm", *_rank(rows), *named]
     optional = ["clipped holds", "weight_norm", "weight holds", "shape"]
-    return _fitted(list(map(cells, rows.dicts())), order, shown, optional)
+    return fitted(list(map(cells, rows.dicts())), order, shown, optional)
 
 
 def counts_table(rows: Rows) -> str:
@@ -50,40 +51,74 @@ def counts_table(rows: Rows) -> str:
     return as_table(Rows(["location", "count"], lines))
 
 
-def graph_table(rows: Rows) -> str:
-    def cells(node: Row) -> Row:
-        return {
-            **node,
-            "sends to": " ".join(map(str, node["next_nodes"])),
-            "forward": node["parameter"] or node["forward_op"],
-            "location": _location(node),
+def graph_tree(rows: Rows) -> str:
+    nodes = {node["id"]: node for node in rows.dicts()}
+    fed = {one for node in nodes.values() for one in node["next_nodes"]}
+
+    def label(id: int) -> str:
+        node = nodes[id]
+        return f"{id} {node['node']}  {node['parameter'] or _location(node) or ''}".rstrip()
+
+    def children(id: int) -> list[int]:
+        return [one for one in nodes[id]["next_nodes"] if one in nodes]
+
+    drawn = tree([id for id in nodes if id not in fed], children, label)
+    return f"The autograd graph at step {rows.dicts()[0]['step']}, from the loss down:\n{drawn}"
+
+
+def path_table(rows: Rows) -> str:
+    def cells(hop: Row) -> Row:
+        return {**hop, "location": _location(hop), "link": "inferred" if hop["inferred"] else None}
+
+    order = ["id", "step", "rank", "phase", "op", "node", "location", "link"]
+    shown = ["id", "step", "phase", "op", "location", "link", *_rank(rows)]
+    return fitted(list(map(cells, rows.dicts())), order, shown, ["node", "module"])
+
+
+def dismissed_list(rows: Rows) -> str:
+    def entry(row: Row) -> str:
+        op = f"{row['op']} in {row['node'] or row['phase']}" + f" on rank {row['rank']}" * bool(
+            row["rank"]
+        )
+        first, last = row["first_step"], row["last_step"]
+        when = f"at step {first}" if first == last else f"in steps {first} to {last}"
+        kind = "NaN" if row["kind"] == "nan" else "Inf"
+        times = "once" if row["births"] == 1 else f"{row['births']:,} times"
+        made = f"{location(row['file'], row['line'])}: {op} made {kind} {times}, {when}"
+        return f"{paragraph(made)}\n{paragraph(row['reason'], indent='    ')}"
+
+    return "\n".join(map(entry, rows.dicts()))
+
+
+def runs_table(rows: Rows) -> str:
+    runs = [
+        {
+            **run,
+            "started": run["started"] and run["started"][:16],
+            "lost_records": run["lost_records"] or None,
         }
+        for run in rows.dicts()
+    ]
+    for run in runs:
+        run["path"] = short_path(run["path"])
+    shown = ["name", "state", "verdict", "steps", "lost_records"]
+    return fitted(runs, rows.columns, shown, ["started", "probe", "path"])
 
-    order = ["id", "rank", "node", "sends to", "forward", "location"]
-    shown = [name for name in order if name != "rank"] + _rank(rows)
-    table = _fitted(list(map(cells, rows.dicts())), order, shown, ["forward_id", "module"])
-    return f"The autograd graph at step {rows.dicts()[0]['step']}:\n{table}"
 
-
-def history_table(rows: Rows) -> str:
-    """A table for each site, since one line can run several ops, forward and backward."""
-    sites: dict[tuple[int, int], list[Row]] = {}
-    for row in rows.dicts():
+def history_table(ranges: list[Row]) -> str:
+    """Of one site."""
+    for row in ranges:
         first, last = row["first_step"], row["last_step"]
         row["steps"] = str(first) if first == last else f"{first}-{last}"
         row["holds"] = non_finite_words(row["nan_count"], row["inf_count"])
-        sites.setdefault((row["site"], row["output"]), []).append(row)
     columns = ["steps", "min", "max", "mean", "norm", "holds"]
-    return "\n\n".join(
-        f"{_site_words(ranges[0])}\n{_fitted(ranges, columns, columns, [])}"
-        for ranges in sites.values()
-    )
+    return f"{site_words(ranges[0])}:\n{fitted(ranges, columns, columns, [])}"
 
 
-def _site_words(row: Row) -> str:
+def site_words(row: Row) -> str:
     parts = [f"{row['name'] or row['op']} in {row['phase']}", row["node"]]
     parts += [row[key] and f"{key} {row[key]}" for key in ("module", "output", "rank")]
-    return ", ".join(part for part in parts if part) + ":"
+    return ", ".join(part for part in parts if part)
 
 
 def non_finite_words(
@@ -103,7 +138,7 @@ def _rank(rows: Rows) -> list[str]:
     return ["rank"] if any(row["rank"] for row in rows.dicts()) else []
 
 
-def _fitted(rows: list[Row], order: list[str], shown: list[str], optional: list[str]) -> str:
+def fitted(rows: list[Row], order: list[str], shown: list[str], optional: list[str]) -> str:
     """The columns in `shown`, and as many optional ones as the width allows. None is empty."""
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 80
     order = list(dict.fromkeys([*order, *shown, *optional]))
@@ -111,7 +146,7 @@ def _fitted(rows: list[Row], order: list[str], shown: list[str], optional: list[
 
     def table(names: list[str], sample: list[Row]) -> str:
         columns = [name for name in used if name in names]
-        return as_table(Rows(columns, [[row[name] for name in columns] for row in sample]))
+        return as_table(Rows(columns, [[row.get(name) for name in columns] for row in sample]))
 
     sample = rows[:: 1 + len(rows) // 500]
     for name in optional:

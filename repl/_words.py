@@ -20,7 +20,7 @@ _SPELLINGS = {
     "inf": "infs infinity infinities infinite",
     "non-finite": "nonfinite non_finite non-finites",
     "producing": "produce produces produced creating created making made",
-    "with": "having has have had containing contains contain holding holds",
+    "with": "having has have had containing contains contain holding holds against to vs",
     "first": "earliest",
     "last": "latest",
     "count": "many",
@@ -31,6 +31,13 @@ _SPELLINGS = {
     "optimizer": "optimiser",
     "inputs": "input",
     "consumers": "consumer",
+    "operands": "operand",
+    "terms": "term",
+    "zero": "zeros",
+    "weights": "weight",
+    "norm": "norms",
+    "healthy": "safe good",
+    "diff": "difference",
     "\\d": "\\dt \\dv .tables",
     "help": "? \\? \\h .help",
     "quit": "exit \\q .quit .exit",
@@ -99,7 +106,7 @@ def clean_sql(text: str) -> str:
     _check_length(text, MAX_SQL, "an SQL statement")
     if re.search(r"[\x00\ud800-\udfff]", text):
         raise NandbgError("the statement holds bytes that are not text. Save it as UTF-8.")
-    return _SQL_QUOTES.sub(straighten, text)
+    return _SQL_QUOTES.sub(straighten, text.rstrip("?; \t\r\n"))
 
 
 def split(text: str) -> list[Word]:

@@ -16,7 +16,7 @@ from nandbg.tracer._readings import Readings, is_bad
 from nandbg.tracer._sites import Site
 from nandbg.tracer._stats import dense_part, widened
 
-_NAMED = 8  # parameters
+_NAMED = 64  # parameters
 
 
 class Damage:
@@ -70,17 +70,22 @@ class Damage:
         if not (self._has_new_writes() and self._findings.wants("optimizer-state")):
             return
         suspects = [
-            (name, value)
-            for state in optimizer.state.values()
+            (name, value, parameter)
+            for parameter, state in optimizer.state.items()
             if isinstance(state, dict)
             for name, value in state.items()
             if isinstance(value, Tensor) and self._probe.lineage.is_tainted(value)
         ]
-        bad = [(name, value) for name, value in suspects if self._harmful([value], site)]
-        if label := self._harmful([value for _, value in bad], site):
-            names = list(dict.fromkeys(str(name) for name, _ in bad))
+        bad = [one for one in suspects if self._harmful([one[1]], site)]
+        if label := self._harmful([value for _, value, _ in bad], site):
+            names = list(dict.fromkeys(str(name) for name, _, _ in bad))
             message = f"{type(optimizer).__name__}'s {' and '.join(names[:3])} became non-finite"
-            self._findings.harm("optimizer-state", label, site, message, {"states": names[:_NAMED]})
+            hit = [
+                [self._probe.names.of_parameter(parameter), str(name)]
+                for name, _, parameter in bad[: 2 * _NAMED]
+                if isinstance(parameter, Tensor)
+            ]
+            self._findings.harm("optimizer-state", label, site, message, {"hit": hit})
 
     def end_step(self) -> None:
         self._first_hit = {}

@@ -8,11 +8,25 @@ import sys
 from collections.abc import Sequence
 
 from nandbg import __version__
-from nandbg._cli import daemon, doctor, keys, prune, query, repl, repro, rm, run, runs, why
+from nandbg._cli import (
+    daemon,
+    doctor,
+    export,
+    keys,
+    prune,
+    query,
+    repl,
+    report,
+    repro,
+    rm,
+    run,
+    runs,
+    why,
+)
 from nandbg._errors import NandbgError, reason_of
 from nandbg._output import printable
 
-_COMMANDS = (run, why, query, repl, runs, repro, rm, prune, daemon, keys, doctor)
+_COMMANDS = (run, why, query, repl, runs, report, repro, export, rm, prune, daemon, keys, doctor)
 _EPILOG = """\
 environment:
   NANDBG_DIR         the store, where runs are kept (default: ./.nandbg)
@@ -25,9 +39,11 @@ environment:
   NANDBG_KEY         the client's key for that daemon (default: keys/client.key in the store)
   NANDBG_JOB         launches that give the same job are one run
   CXX, CXXFLAGS      build the native probe, which is kept under XDG_CACHE_HOME
+  PAGER              shows the prompt's long answers (default: less)
   NO_COLOR           turns colour off
 
-exit status: 0 answered, whatever the verdict; 1 error; 2 usage. `run` exits as its program does.
+exit status: 0 answered, whatever the verdict; 1 error; 2 usage. `run` exits as its program does,
+or with 3 on harm under --fail-on-harm.
 """
 
 

@@ -1,8 +1,10 @@
 """Options that several subcommands take."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 
-from nandbg._output import FORMATS
+from nandbg._errors import NandbgError, reason_of
+from nandbg._output import FORMATS, printable
 from nandbg._runs import OpenRun, find_run
 from nandbg._store import Store
 
@@ -19,6 +21,28 @@ def add_run(parser: ArgumentParser) -> None:
 
 def add_format(parser: ArgumentParser) -> None:
     parser.add_argument("--format", choices=FORMATS, default="table", help="default: table")
+
+
+def add_file(parser: ArgumentParser) -> None:
+    parser.add_argument("-f", "--file", help="answer each query in this file")
+
+
+def add_output(parser: ArgumentParser, default: str | None, shown: str | None = None) -> None:
+    parser.add_argument(
+        "-o", "--output", metavar="PATH", default=default, help=f"default: {shown or default}"
+    )
+    parser.add_argument("--force", action="store_true", help="overwrite it if it exists")
+
+
+def write_output(options: Namespace, text: str, remark: str = "") -> None:
+    try:
+        with open(options.output, "w" if options.force else "x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise NandbgError(f"{options.output} exists. Pass --force to overwrite it.") from None
+    except OSError as error:
+        raise NandbgError(f"cannot write {options.output}: {reason_of(error)}.") from None
+    print(printable(f"wrote {options.output}. {remark}".rstrip(". ")), file=sys.stderr)
 
 
 def store_of(options: Namespace) -> Store:

@@ -25,6 +25,9 @@ from nandbg._runs import OpenRun, RemoteTrace, TracePath
 from nandbg._settings import COMPILED, HARM_ACTIONS, PROBES, STATISTICS, choice, launch_for
 from nandbg._store import start_stamp
 
+HARMED = 3
+_WAS_HARMED = """
+    SELECT EXISTS (FROM incidents JOIN raw.processes USING (process) WHERE launched_as = ?)"""
 _SETTINGS = ("name", "address", "probe", "on_harm", "compiled", "budget")
 _BATCH_SECONDS = _SWEEP_SECONDS = 5.0
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -39,6 +42,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--compiled", choices=COMPILED, help="overrides NANDBG_COMPILED")
     parser.add_argument("--budget", metavar="SIZE", help="overrides NANDBG_BUDGET")
     add_address(parser)
+    parser.add_argument(
+        "--fail-on-harm", action="store_true", help=f"exit with status {HARMED} if there was harm"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -51,14 +57,19 @@ def main(options: Namespace) -> int:
         launch = launch_for(None, script, **{name: getattr(options, name) for name in _SETTINGS})
     except ValueError as error:
         raise NandbgError(f"{error}.") from None
-    launch = replace(launch, parent=os.getpid())
+    launch = replace(launch, parent=os.getpid(), launched_as=launch.run)
     launch.store.create()
     command = [sys.executable, *program]
     status = _wait_for(command, {**os.environ, **launch.variables(os.environ)})
     try:
-        _finish(launch, command)
+        traces = _finish(launch, command)
+        if options.fail_on_harm and any(_was_harmed(trace, launch) for trace in traces):
+            return HARMED
     except (NandbgError, OSError) as error:
         notice(f"{error} The rest of the run waits on this disk, for the next command to store.")
+        status = status or int(
+            options.fail_on_harm
+        )  # a check that could not be made has not passed
     if status < 0:  # die as the program did, so that a shell or scheduler sees the same
         with contextlib.suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
@@ -101,8 +112,8 @@ def _is_in_foreground() -> bool:
         return False
 
 
-def _finish(launch: Launch, command: list[str]) -> None:
-    """Have the daemon store what the program left in its rings, and close the file."""
+def _finish(launch: Launch, command: list[str]) -> list[TracePath]:
+    """Have the daemon store what is left in the rings. Returns the runs that may be this one's."""
     store, run = launch.store, launch.run
     if store.remote:
         with Client(store) as client:
@@ -113,7 +124,9 @@ def _finish(launch: Launch, command: list[str]) -> None:
     else:
         traces = store.traces()
     # The program may have started a run of its own, with install(name=...).
-    if not traces or start_stamp(store.trace(traces[0].stem)) < start_stamp(store.trace(run)):
+    began = start_stamp(store.trace(run))
+    traces = [trace for trace in traces if start_stamp(store.trace(trace.stem)) >= began]
+    if not traces:
         _leave_empty_run(launch, command)
     if store.rings():
         with Client.started(store) as client:
@@ -125,6 +138,12 @@ def _finish(launch: Launch, command: list[str]) -> None:
         if trace.stem == run:
             with contextlib.suppress(NandbgError), OpenRun(trace, timeout=_SWEEP_SECONDS) as source:
                 say_what_went_unheard(source)
+    return traces
+
+
+def _was_harmed(trace: TracePath, launch: Launch) -> bool:
+    with OpenRun(trace) as source:
+        return bool(source.sql(_WAS_HARMED, [launch.launched_as]).rows[0][0])
 
 
 def _leave_empty_run(launch: Launch, command: list[str]) -> None:

@@ -4,9 +4,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from nandbg._cli.options import add_address, add_format, store_of
-from nandbg._output import printable, render, short_path
+from nandbg._output import printable, render
 from nandbg._runs import find_run, list_runs, traces_in
-from nandbg._sql import Rows
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,6 +23,7 @@ def main(options: Namespace) -> int:
     if options.format != "table":
         print(render(runs, options.format))
     elif runs.rows:
-        rows = [[*row[:-2], row[-2] and row[-2][:19], short_path(row[-1])] for row in runs.rows]
-        print(render(Rows(runs.columns, rows), "table"))
+        from nandbg.repl._tables import runs_table
+
+        print(runs_table(runs))
     return 0

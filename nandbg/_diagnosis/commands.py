@@ -1,6 +1,7 @@
 """`why` and `path` in the formats that the command line and the prompt print."""
 
 from nandbg._diagnosis.diagnose import diagnose
+from nandbg._diagnosis.model import Diagnosis
 from nandbg._output import as_csv, as_json
 from nandbg._sql import Rows, Source
 
@@ -12,11 +13,13 @@ def why(source: Source, format: str) -> str:
     diagnosis = diagnose(source)
     if format == "json":
         return as_json(diagnosis.to_dict())
-    if format == "csv":
-        origin = [(diagnosis.origin or {}).get(name) for name in _ORIGIN]
-        row = [diagnosis.verdict, *origin, diagnosis.reason, diagnosis.explanation]
-        return as_csv(Rows(["verdict", *_ORIGIN, "reason", "explanation"], [row]))
-    return str(diagnosis)
+    return as_csv(as_row(diagnosis)) if format == "csv" else str(diagnosis)
+
+
+def as_row(diagnosis: Diagnosis) -> Rows:
+    origin = [(diagnosis.origin or {}).get(name) for name in _ORIGIN]
+    row = [diagnosis.verdict, *origin, diagnosis.reason, diagnosis.explanation]
+    return Rows(["verdict", *_ORIGIN, "reason", "explanation"], [row])
 
 
 def path(source: Source) -> Rows:

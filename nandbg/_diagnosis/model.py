@@ -1,9 +1,10 @@
 """The answer to `why`, as a value."""
 
 from dataclasses import asdict, dataclass, field
+from html import escape
 from typing import Any
 
-from nandbg._output import json_ready
+from nandbg._output import data_frame, json_ready
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,16 @@ class Diagnosis:
         """Ready for JSON: NaN and the infinities are strings."""
         ready: dict[str, Any] = json_ready(asdict(self))
         return ready
+
+    def to_pandas(self) -> Any:
+        """The path, with a row for each op."""
+        return data_frame(self.path)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{escape(str(self))}</pre>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def __str__(self) -> str:
         from nandbg._diagnosis.text import report

@@ -12,7 +12,7 @@ from nandbg._diagnosis.processes import who
 from nandbg._output import location, number, printable, short_path
 
 Row = dict[str, Any]
-_WIDTH, _MARGIN = 88, 7
+_WIDTH, _MARGIN = 80, 7
 _SEVERITY = ("parameters", "optimizer-state", "running-statistic", "gradients", "loss")
 _BORN = {"input": "came in as an input", "optimizer": "was born in the optimizer"}
 _INPUT_OPS = ("lift_fresh", "lift_fresh_copy", "set_")
@@ -28,15 +28,19 @@ def report(diagnosis: Diagnosis) -> str:
 
 def in_brief(diagnosis: Diagnosis) -> str:
     origin = diagnosis.origin
-    blocks = [_wrapped(_headline(diagnosis)), origin and _snippet(origin) + _in_library(origin)]
+    blocks = [_wrapped(headline(diagnosis)), origin and _snippet(origin) + _in_library(origin)]
     return printable("\n\n".join(str(block) for block in blocks if block))
 
 
-def _headline(diagnosis: Diagnosis) -> str:
+def worst_of(diagnosis: Diagnosis) -> Row:
+    by_kind = {incident["kind"]: incident for incident in diagnosis.incidents}
+    return next((by_kind[kind] for kind in _SEVERITY if kind in by_kind), diagnosis.harm or {})
+
+
+def headline(diagnosis: Diagnosis) -> str:
     if diagnosis.harm is None:
         return f"{diagnosis.verdict}: {diagnosis.explanation}"
-    by_kind = {incident["kind"]: incident for incident in diagnosis.incidents}
-    worst = next((by_kind[kind] for kind in _SEVERITY if kind in by_kind), diagnosis.harm)
+    worst = worst_of(diagnosis)
     damage, origin = worst["message"].rstrip(".:"), diagnosis.origin
     # A process that takes no optimizer steps, such as a loader worker, is always at step 0.
     is_stepless = origin and origin.get("process") != worst.get("process") and not origin["step"]
@@ -75,7 +79,7 @@ def _snippet(origin: Row) -> str:
     )
     carets = f"{' ' * len(before)}{'^' * max(len(span), 1)}"
     lines.append(f"{line} | {source.replace(chr(9), ' ')}")
-    if len(carets) + len(_op_of(origin)) < _WIDTH:
+    if len(f"{gutter} | {carets} {_op_of(origin)}") <= _WIDTH:
         return "\n".join([*lines, f"{gutter} | {carets} {_op_of(origin)}"])
     return "\n".join([*lines, f"{gutter} | {carets}", f"{gutter} | {_op_of(origin)}"])
 
@@ -144,6 +148,8 @@ def _trend(trend: Row) -> list[str]:
         sentence = f"A drift since step {step}, not one bad batch. {quantity}:"
     cells = [(str(point["step"]), number(point["value"], 3)) for point in trend["history"]]
     width = max(len(text) for cell in cells for text in cell) + 2
+    while len(cells) > 3 and _MARGIN + len("  value") + width * len(cells) > _WIDTH:
+        del cells[1]
     steps, values = ("".join(text.rjust(width) for text in row) for row in zip(*cells, strict=True))
     return [sentence, f"  step {steps}", f"  value{values}"]
 

@@ -52,6 +52,8 @@ def trend_behind(source: Source, origin: Cause) -> Row | None:
     return {
         "kind": "sudden",
         "quantity": None,
+        "site": None,
+        "output": None,
         **place,
         "since": origin.birth["step"],
         "history": [],
@@ -154,6 +156,8 @@ def _described(source: Source, found: _Excursion) -> Row:
     return {
         "kind": "sudden" if start is None else "drift",
         "quantity": _quantity(site, found),
+        "site": found.history.record["site_id"],
+        "output": found.history.record["output"],
         "file": site["file"],
         "line": site["line"],
         "since": steps[last if start is None else start],

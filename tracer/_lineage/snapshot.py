@@ -31,7 +31,7 @@ from nandbg.tracer._stats import Stats, dense_part, to_list, widened
 MAX_OPERAND_BYTES = 2 * 2**20
 _SITE_BYTES, _ALL_BYTES = 6 * 2**20, 32 * 2**20
 _OVERHEAD_BYTES = 4096  # of the Python objects around a snapshot
-_SAMPLES = 8
+_SAMPLES, _ROWS = 8, 32
 _ALONG_A_ROW = ("_softmax", "_log_softmax", "softmax", "log_softmax")
 _FUSED = "they were inside a compiled region. Run it again with NANDBG_COMPILED=eager"
 
@@ -155,6 +155,9 @@ def _about_output(
         bad = elements.bad_mask(dense) if mask is None else mask
         nan = bad & elements.nan_mask(dense, stats)
         facts |= {"nan": int(nan.sum()), "inf": int(bad.sum() - nan.sum())}
+        if bad.ndim:
+            rows = np.flatnonzero(bad.any(tuple(range(1, bad.ndim))))
+            facts |= {"rows": rows[:_ROWS].tolist(), "row_count": len(rows)}
         flat = np.append(np.flatnonzero(nan)[:_SAMPLES], np.flatnonzero(bad & ~nan)[:_SAMPLES])
         indices = [_unravelled(int(one), dense.shape) for one in flat[:_SAMPLES]]
     results = _numbers(_at(dense, indices)) if indices else []

@@ -1,0 +1,1 @@
+"""Writing a run in formats that other tools read."""

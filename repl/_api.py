@@ -1,0 +1,107 @@
+"""Reading a run from Python. `nandbg` exports these names."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from html import escape
+from typing import Any
+
+from nandbg._diagnosis.diagnose import diagnose
+from nandbg._diagnosis.model import Diagnosis
+from nandbg._output import as_table, cell_text, data_frame, printable
+from nandbg._runs import find_run
+from nandbg._sql import Rows
+from nandbg._store import Store
+from nandbg.repl._context import Context
+from nandbg.repl._session import answer_to
+
+_SHOWN = 50  # rows
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """Rows, which index and iterate as dicts. It shows itself as the prompt would."""
+
+    columns: list[str]
+    rows: list[list[Any]]
+    notices: list[str] = field(default_factory=list)  # such as why it is empty, or incomplete
+    _text: str | None = field(default=None, compare=False)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return dict(zip(self.columns, self.rows[index], strict=True))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def to_pandas(self) -> Any:
+        return data_frame(self.rows, self.columns)
+
+    def __repr__(self) -> str:
+        shown = self._text or (
+            as_table(Rows(self.columns, self.rows[:_SHOWN])) if self.rows else None
+        )
+        return printable("\n".join(filter(None, [shown, *self._remarks()]))) or "no rows"
+
+    def _repr_html_(self) -> str:
+        if self._text or not self.rows:
+            return f"<pre>{escape(repr(self))}</pre>"
+        head = "".join(f"<th>{escape(name)}</th>" for name in self.columns)
+        body = "".join(
+            "<tr>" + "".join(f"<td>{escape(cell_text(value))}</td>" for value in row) + "</tr>"
+            for row in self.rows[:_SHOWN]
+        )
+        remarks = "".join(f"<p>{escape(remark)}</p>" for remark in self._remarks())
+        return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{remarks}"
+
+    def _remarks(self) -> list[str]:
+        is_cut = not self._text and len(self) > _SHOWN
+        return [f"Showing {_SHOWN} of {len(self):,} rows."] * is_cut + self.notices
+
+
+class Run:
+    """Made by `nandbg.open`. It holds no file between calls, so the run may still be recording."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.path = str(context.path)
+        self.name: str = self.sql("SELECT name FROM run")[0]["name"]
+
+    def __repr__(self) -> str:
+        return f"<nandbg run {self.name!r} at {self.path!r}>"
+
+    def why(self) -> Diagnosis:
+        with self._context.open() as source:
+            return diagnose(source)
+
+    def query(self, text: str) -> Result:
+        """A sentence or an SQL statement, as at the prompt."""
+        answer = answer_to(replace(self._context), text)  # a copy, so that `use` changes nothing
+        rows = answer.rows or Rows([], [])
+        if not rows.rows:
+            return Result(rows.columns, [], [*filter(None, [answer.instead]), *answer.notices])
+        is_a_listing = len(rows.rows) > 1 and answer.is_a_table
+        return Result(
+            rows.columns, rows.rows, answer.notices, None if is_a_listing else answer.text
+        )
+
+    def sql(self, statement: str, parameters: Sequence[Any] = ()) -> Result:
+        """One read-only statement on the views, with `?` for each parameter."""
+        with self._context.open() as source:
+            rows = source.sql(statement, list(parameters))
+        return Result(rows.columns, rows.rows)
+
+
+def open(
+    run_or_file: str | os.PathLike[str] | None = None,
+    *,
+    dir: str | os.PathLike[str] | None = None,
+    address: str | None = None,
+    trial: str | None = None,
+) -> Run:
+    """A run by its name or file, or the latest. Anything that goes wrong raises `nandbg.Error`."""
+    store = Store.at(dir).through(address)
+    path = find_run(store, None if run_or_file is None else os.fspath(run_or_file))
+    return Run(Context(store, None, "table", trial, path))

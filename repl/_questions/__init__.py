@@ -1,0 +1,1 @@
+"""The questions that follow `why`. Each takes more than one query to answer."""
