@@ -1,4 +1,4 @@
-"""An actor-critic on a contextual bandit, with a bonus that is meant to keep it exploring."""
+"""An actor-critic with an exploration bonus, on a bandit whose observations keep growing."""
 
 import torch
 from torch import nn
@@ -7,10 +7,10 @@ torch.manual_seed(0)
 actor = nn.Sequential(nn.Linear(8, 16), nn.ELU(), nn.Linear(16, 16), nn.ELU(), nn.Linear(16, 3))
 critic = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
 parameters = [*actor.parameters(), *critic.parameters()]
-optimizer = torch.optim.Adam(parameters, lr=0.04)
+optimizer = torch.optim.Adam(parameters, lr=0.01)
 
-for update in range(300):
-    states = torch.rand(32, 8)
+for update in range(400):
+    states = torch.rand(32, 8) * (1 + update / 20)
     logits = actor(states)
     policy = torch.distributions.Categorical(logits=logits)
     actions = policy.sample()
@@ -21,7 +21,7 @@ for update in range(300):
     value_loss = (values - rewards).square().mean()
     probs = logits.softmax(-1)
     bonus = probs.sqrt().mean()
-    loss = policy_loss + 0.5 * value_loss + 0.1 * bonus
+    loss = policy_loss + 0.5 * value_loss - 0.01 * bonus
 
     optimizer.zero_grad()
     loss.backward()

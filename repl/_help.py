@@ -36,8 +36,8 @@ PLOT = """\
 
 Unless you give steps, a plot ends soon after the first harm."""
 LAYERS = """\
-`early` is the median of the first tenth of the steps, and `late` of the last
-few. A layer explodes if it has grown 100 times. It vanishes if it has shrunk
+`early` is the median of the first few steps, and `late` of the last few.
+A layer explodes if it has grown 100 times. It vanishes if it has shrunk
 1,000 times, or is 100,000 times below the largest layer.
 
   layers between steps 400 and 412"""

@@ -56,7 +56,7 @@ def graph_sql(sentence: Node) -> str:
 SELECT id, step, name AS node,
     coalesce((SELECT list(next_node ORDER BY position) FROM node_edges
               WHERE node_edges.node = nodes.id), []) AS next_nodes,
-    forward_op, forward_id, parameter, module, file, line, rank, source
+    forward_op, forward_id, parameter, model, module, file, line, rank, source
 FROM nodes{where_clause(filters)}
 ORDER BY id"""
 

@@ -14,7 +14,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 _Scale = tuple[Callable[[float], float], Callable[[float], float], str]  # to, from, and its name
 
 
-def plot(series: Series) -> str:
+def plot(series: Series, first: int) -> str:
     points, values = series.points, series.values
     to_scale, from_scale, name = _scale_for(values)
     is_log = name == "log"
@@ -22,7 +22,7 @@ def plot(series: Series) -> str:
     bottom, height = min(placed), max(placed) - min(placed)
     rows = _ROWS if height else 1
     grid = [[" "] * COLUMNS for _ in range(rows + 2)]  # with a row for NaN, and one for log(0)
-    first, last = points[0].step, points[-1].step
+    last = points[-1].step
     for point in points:
         column = round((point.step - first) / (last - first or 1) * (COLUMNS - 1))
         for value, mark in ((point.low, _LOW), (point.high, _HIGH)):

@@ -57,7 +57,8 @@ def graph_tree(rows: Rows) -> str:
 
     def label(id: int) -> str:
         node = nodes[id]
-        return f"{id} {node['node']}  {node['parameter'] or _location(node) or ''}".rstrip()
+        fills = node["parameter"] and ".".join(filter(None, [node["model"], node["parameter"]]))
+        return f"{id} {node['node']}  {fills or _location(node) or ''}".rstrip()
 
     def children(id: int) -> list[int]:
         return [one for one in nodes[id]["next_nodes"] if one in nodes]

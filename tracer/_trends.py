@@ -41,7 +41,7 @@ class _Role(IntEnum):
 
 
 _ROLES = {"div": _Role.DIVIDES, "reciprocal": _Role.INVERTS}
-_ROLES |= dict.fromkeys(("log", "log2", "log10", "rsqrt"), _Role.STEEP)
+_ROLES |= dict.fromkeys(("log", "log2", "log10", "sqrt", "rsqrt"), _Role.STEEP)
 
 
 class _Window(NamedTuple):

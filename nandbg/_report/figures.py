@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from nandbg._diagnosis.evidence import Row
-from nandbg._output import location, number, printable
+from nandbg._output import location, number, plural, printable
 from nandbg._series import Point, Series, Span
 
 BAD = "#d1242f"
@@ -49,7 +49,7 @@ def curve(series: Series, marks: dict[str, int], width: float = 9.0) -> str:
         axes.set_yscale("log")
         axes.set_ylim(min(sizes) / 3, max(sizes) * 3)
     elif is_wide and max(sizes) > 100 * float(np.median(sizes)):
-        axes.set_yscale("symlog", linthresh=float(np.median(sizes)))
+        axes.set_yscale("symlog", linthresh=float(np.median(sizes)), linscale=1.5)
     axes.fill_between(steps, lows, highs, color=_LINE, alpha=0.15, linewidth=0)
     axes.plot(steps, lows, steps, highs, color=_LINE, linewidth=1.2, marker="." * (len(steps) < 9))
     if bad := [point.bad_step for point in series.points if point.bad_step is not None]:
@@ -85,6 +85,8 @@ def heat_map(layers: dict[str, list[Point]], span: Span) -> str:
     colours = matplotlib.colormaps["viridis"].with_extremes(bad=BAD)
     values = np.ma.masked_where(is_bad, np.nan_to_num(norms).clip(low, high))
     mesh = axes.pcolormesh(*edges, values, norm=LogNorm(low, high), cmap=colours, rasterized=True)
+    for row in np.flatnonzero(is_bad.any(1)):  # one step of many is too thin to see
+        axes.plot(steps[is_bad[row].argmax()], row, "s", color=BAD, markersize=6, clip_on=False)
     bar = figure.colorbar(mesh, format=FuncFormatter(lambda value, _: number(value, 2)), pad=0.01)
     bar.minorticks_off()
     axes.set_yticks(range(len(names)), [_short(name, 44) for name in names])
@@ -128,7 +130,7 @@ def _stage(hop: Row) -> tuple[object, ...]:
 def _box(hops: list[Row]) -> tuple[str, str, bool]:
     first = hops[0]
     what = first["via"] if first["phase"] == "optimizer" else first["node"]
-    more = f" +{len(hops) - 1} ops" * (len(hops) > 1)
+    more = f" +{plural(len(hops) - 1, 'op')}" * (len(hops) > 1)
     lines = [
         _short(str(what or first["op"]), 22) + more,
         _short(location(first["file"], first["line"]), 28),

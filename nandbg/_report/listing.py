@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import groupby
+from textwrap import shorten
 
 from nandbg._diagnosis.evidence import Row
 from nandbg._diagnosis.model import Diagnosis
@@ -58,7 +59,7 @@ def _notes(diagnosis: Diagnosis, dismissed: list[Row]) -> _Notes:
     if (trend := diagnosis.trend) and trend["kind"] == "drift":
         note(trend, "warning", f"drifting since step {trend['since']}")
     for incident in diagnosis.incidents:
-        note(incident, "harm", f"step {incident['step']}: {incident['message'][:70]}")
+        note(incident, "harm", f"step {incident['step']}: {shorten(incident['message'], 90)}")
     for warning in diagnosis.warnings:
         note(warning["origin"] or warning, "warning", f"{warning['code']}, step {warning['step']}")
     for hop in diagnosis.path:

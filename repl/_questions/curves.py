@@ -65,7 +65,11 @@ def plot(context: Context, sentence: Node) -> Answer:
         else:
             return _nothing_at(source, sentence)
     rows = Rows(["step", "min", "max", "first_bad_step"], [list(point) for point in series.points])
-    text = "\n".join(filter(None, [_plot.plot(series), *remarks])) if series.points else None
+    text = (
+        "\n".join(filter(None, [_plot.plot(series, span.first), *remarks]))
+        if series.points
+        else None
+    )
     return Answer(rows, text, instead=f"no {series.title} was recorded")
 
 
@@ -96,7 +100,7 @@ def _sites_in(source: Source, sentence: Node) -> set[int]:
     if not tokens(sentence):
         if (site := (diagnose(source).trend or {}).get("site")) is None:
             raise NandbgError(
-                f"`why` names no drifting value, so say which: `{sentence.data} FILE:LINE`."
+                f"`why` names no drifting value, so say which: `{sentence.data} of FILE:LINE`."
             )
         return {site}
     where = where_clause(lookups.site_filters(sentence))

@@ -70,7 +70,10 @@ def diff(context: Context, sentence: Node) -> Answer:
     text = f"{title}, in program order:\n{fitted(table, order, order[2:], order[:2])}\n{remarks}"
     same = paragraph(f"{title}, no shape changed and no range moved by 3 times.", remarks)
     return Answer(
-        rows, text.rstrip(), same, [f"The answer may be incomplete, with {gap}." for gap in gaps if gap]
+        rows,
+        text.rstrip(),
+        same,
+        [f"The answer may be incomplete, with {gap}." for gap in gaps if gap],
     )
 
 

@@ -32,7 +32,9 @@ _EXTREMES = """
           FROM (SELECT site_id, id, layout_id, step, min, max FROM raw.ops UNION ALL
                 SELECT site_id, NULL, NULL, last_step, min, max FROM raw.summaries)
           WHERE step <= coalesce((SELECT min(step) FROM incidents), step) GROUP BY 1) e
-    JOIN sites s ON s.site = e.site_id JOIN raw.layouts l ON l.id = e.layout_id ORDER BY 1"""
+    JOIN sites s ON s.site = e.site_id JOIN raw.layouts l ON l.id = e.layout_id
+    WHERE NOT (s.phase = 'optimizer' AND s.op LIKE '%add_' AND l.shape = []) -- its step counter
+    ORDER BY 1"""
 _OPERAND_SITES = """
     SELECT o.id, p.site_id FROM (FROM raw.ops WHERE id IN ({ids})) o
     JOIN raw.sites s ON s.id = o.site_id
@@ -64,21 +66,22 @@ def compare(context: Context, sentence: Node) -> Answer:
         find_run(context.store, tokens(sentence)[0]) if tokens(sentence) else earlier[0]
     ) as other:
         old, [[name]] = _margins(other), other.sql("SELECT name FROM run").rows
-    keys = {
-        _key(one): one for one in (*_closest(old)[: _SHOWN // 2 + 1], *_closest(new)[: _SHOWN // 2])
-    }
-    rows, table = [], []
-    for key, one in keys.items():
-        pair = {"old": old.get(key), "new": new.get(key)}
+    rows, table, pairs = [], [], []
+    for one in (*_closest(old)[: _SHOWN // 2], *_closest(new)[: _SHOWN // 2]):
+        pair = {"old": _counterpart(one, old), "new": _counterpart(one, new)}
+        if pair not in pairs:
+            pairs.append(pair)
+    for pair in pairs:
+        latest = pair["new"] or pair["old"] or {}
         figures = {
             f"{run}_{f}": it and it[f] for run, it in pair.items() for f in ("value", "decades")
         }
-        rows.append({**new.get(key, one), **figures})
+        rows.append({**latest, **figures})
         cells = {
-            run: f"{number(it['value'], 2)} ({_room(it)})" if it else "not run"
+            run: f"{number(it['value'], 3)} ({_room(it)})" if it else "-"
             for run, it in pair.items()
         }
-        table.append({**_described(new.get(key, one)), **cells})
+        table.append({**_described(latest), **cells})
     least = [next(map(_room, _closest(run)), "unknown") for run in (new, old)]
     headline = f"This run's least room is {least[0]}, against {least[1]} in {name}."
     order = ["location", "op", "quantity", "old", "new"]
@@ -96,9 +99,9 @@ _ROOM = (
 def _margins(source: Source) -> dict[_Key, Row]:
     origin = diagnose(source).origin or {}
     sites = {s["site"]: s for s in source.sql(_EXTREMES).dicts() if s["dtype"] in _RANGES}
-    readers = {
-        s["example"]: s for s in sites.values() if str(s["op"]).rstrip("_") in _MUST_STAY_ABOVE_0
-    }
+    # An optimizer adds its own epsilon.
+    steep = (s for s in sites.values() if str(s["op"]).rstrip("_") in _MUST_STAY_ABOVE_0)
+    readers = {site["example"]: site for site in steep if site["phase"] != "optimizer"}
     margins = []
     for site in sites.values():
         largest, size = _RANGES[site["dtype"]][0], max(-(site["low"] or 0), site["high"] or 0)
@@ -114,7 +117,7 @@ def _margins(source: Source) -> dict[_Key, Row]:
     for example, operand in source.sql(_OPERAND_SITES.format(ids=id_list(set(readers)))).rows:
         reader, low = readers[example], sites.get(operand, {}).get("low")
         # A healthy run holds zeros that are masked out, so only the origin's count.
-        if low is not None and (low > 0 or (low == 0 and _is_at(reader, origin))):
+        if low is not None and (low > 0 or (low == 0 and _is_at(reader, origin, 2))):
             quantity = "divisor" if reader["op"].startswith("div") else "input"
             decades = (
                 max(math.log10(low) - math.log10(_RANGES[reader["dtype"]][1]), 0) if low else 0.0
@@ -126,13 +129,19 @@ def _margins(source: Source) -> dict[_Key, Row]:
     return {_key(one): one for one in sorted(margins, key=lambda one: -one["decades"])}
 
 
-def _is_at(site: Row, origin: Row) -> bool:
-    return all(site[name] == origin.get(name) for name in ("file", "line", "op", "node"))
+def _is_at(site: Row, origin: Row, fields: int = 4) -> bool:
+    return all(site[name] == origin.get(name) for name in ("file", "line", "op", "node")[:fields])
 
 
 def _key(margin: Row) -> _Key:
-    """By the line's text, since a fix moves lines."""
     return tuple(margin[name] for name in ("source", "phase", "op", "node", "quantity"))
+
+
+def _counterpart(margin: Row, among: dict[_Key, Row]) -> Row | None:
+    """On a line with the same text, or else with the same number."""
+    fields = ("line", "phase", "op", "node", "quantity")
+    edited = (one for one in among.values() if all(one[name] == margin[name] for name in fields))
+    return among.get(_key(margin)) or next(edited, None)
 
 
 def _closest(margins: dict[_Key, Row]) -> list[Row]:

@@ -83,8 +83,15 @@ def damage(context: Context, _: Node) -> Answer:
     together: dict[tuple[int, str], list[str]] = {}
     for hit in hits:
         together.setdefault((hit["step"], hit["what"]), []).append(hit["parameter"])
+    everything = {hit["parameter"] for hit in hits}
+
+    def listed(names: list[str]) -> str:
+        is_all_again = set(names) == everything and len(names) > 2
+        is_first = names is next(iter(together.values()))
+        return f"all {len(names):,} of those" if is_all_again and not is_first else ", ".join(names)
+
     text = [
-        f"step {step}, {what}:\n{paragraph(', '.join(names), indent='    ')}"
+        f"step {step}, {what}:\n{paragraph(listed(names), indent='    ')}"
         for (step, what), names in together.items()
     ]
     nothing = "no gradient, weight or optimizer state was hit"
@@ -114,7 +121,7 @@ def _hits(source: Source, harm: Row) -> list[Row]:
             "parameters"
         )
         is_spread = is_spread and gradients[id] == incidents["gradients"]["step"]
-        what = "gradient, after backward" if is_spread else "gradient"
+        what = "gradients, after backward (as by clipping)" if is_spread else "gradients"
         hits.append((gradients[id], 1 + is_spread, what, names.get(id)))
     if state := incidents.get("optimizer-state"):
         for id, name in state["details"].get("hit", []):
@@ -164,11 +171,11 @@ def layers(context: Context, sentence: Node) -> Answer:
 def _levels(points: list[Point]) -> Row:
     bad = _series.Series("", points).first_bad_step
     norms = [p.high for p in points if p.high is not None]
-    tenth = max(len(norms) // 10, 1)
+    few = min(max(len(norms) // 4, 1), 3)
     if not norms:
         return {"early": None, "late": None, "peak": None, "first_bad_step": bad}
-    late = median(norms[-min(tenth, 3) :])
-    return {"early": median(norms[:tenth]), "late": late, "peak": max(norms), "first_bad_step": bad}
+    late = median(norms[-few:])
+    return {"early": median(norms[:few]), "late": late, "peak": max(norms), "first_bad_step": bad}
 
 
 def _verdict(row: Row, largest: float) -> str | None:
