@@ -1,4 +1,4 @@
-"""Queries from a file or a pipe, in whatever encoding they were saved."""
+"""Queries from a file or a pipe."""
 
 import codecs
 import os
@@ -53,20 +53,7 @@ def _lines(descriptor: int) -> Iterator[str | None]:
 
 
 def _decoder_for(start: bytes) -> codecs.IncrementalDecoder:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in start[:2]:
-        encoding = "utf-16-be" if start[0] == 0 else "utf-16-le"
-    else:
-        return codecs.getincrementaldecoder("utf-8-sig")("nandbg-windows")
-    return codecs.getincrementaldecoder(encoding)("replace")
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "surrogateescape"), error.end
-
-
-codecs.register_error("nandbg-windows", _as_windows_1252)
+    """Windows tools save UTF-16, with a byte order mark."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return codecs.getincrementaldecoder("utf-16")("replace")
+    return codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")  # refused line by line

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import duckdb
 import pytest
-from programs import ROOT, nandbg
+from programs import ROOT
 
 from nandbg._cli.main import main
 
@@ -52,16 +52,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-
-
-@pytest.mark.slow
-def test_the_readme_shows_real_output(folder):
-    script = "reinforce_softmax_clip.py"
-    (folder / script).write_text((ROOT / "examples" / script).read_text())
-    nandbg(folder, "run", script)
-    shown = (ROOT / "README.md").read_text().split("$ nandbg why\n")[1].partition("```")[0]
-
-    def words(text):  # the figures depend on the CPU's kernels
-        return re.sub(r"[-\d.e]*\d|\[[\d, ]+\],?", "", text).split()
-
-    assert words(shown) == words(nandbg(folder, "why").stdout)

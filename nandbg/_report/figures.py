@@ -85,7 +85,7 @@ def heat_map(layers: dict[str, list[Point]], span: Span) -> str:
     colours = matplotlib.colormaps["viridis"].with_extremes(bad=BAD)
     values = np.ma.masked_where(is_bad, np.nan_to_num(norms).clip(low, high))
     mesh = axes.pcolormesh(*edges, values, norm=LogNorm(low, high), cmap=colours, rasterized=True)
-    for row in np.flatnonzero(is_bad.any(1)):  # one step of many is too thin to see
+    for row in np.flatnonzero(is_bad.any(1)).tolist():  # one step of many is too thin to see
         axes.plot(steps[is_bad[row].argmax()], row, "s", color=BAD, markersize=6, clip_on=False)
     bar = figure.colorbar(mesh, format=FuncFormatter(lambda value, _: number(value, 2)), pad=0.01)
     bar.minorticks_off()

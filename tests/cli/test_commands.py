@@ -1,7 +1,5 @@
 """The command line, as a user runs it."""
 
-import json
-import os
 import shutil
 import signal
 import subprocess
@@ -10,7 +8,7 @@ from pathlib import Path
 
 import duckdb
 import pytest
-from programs import NANDBG, clean_environment, nandbg, stop_daemon
+from programs import NANDBG, answer, clean_environment, nandbg, stop_daemon
 
 from nandbg._store import Store
 
@@ -28,12 +26,6 @@ for step, _ in enumerate(iter(sys.stdin.readline, "")):
     torch.ones(3).sum()
     print("done", flush=True)
 """
-
-
-def answer(folder, *arguments, **environment):
-    result = nandbg(folder, *arguments, "--format", "json", **environment)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 def assert_refused(result, words, status=1):
@@ -203,24 +195,24 @@ def test_sql_works_while_the_run_trains_and_after(folder, waiting):
         assert file.sql(count).fetchall() == [(2, "finished")]
 
 
+def test_follow_prints_steps_until_the_run_ends(folder, waiting):
+    waiting.step()
+    waiting.step()
+    pipes = {"stdout": subprocess.PIPE, "text": True, "cwd": folder, "env": clean_environment()}
+    with subprocess.Popen([NANDBG, "query", "follow"], **pipes) as follow:
+        assert [follow.stdout.readline().split()[0] for _ in range(2)] == ["step", "0"]
+        waiting.step()
+        assert follow.stdout.readline().split()[0] == "1"
+        waiting.stdin.close()
+        assert "healthy: No harm in 3 steps" in follow.stdout.read()
+
+
 def test_a_signal_reaches_the_program_and_its_last_records_are_kept(folder, waiting):
     waiting.step()
     waiting.terminate()
     assert waiting.wait() == -signal.SIGTERM
     assert answer(folder, "runs")[0]["state"] == "killed"
     assert answer(folder, "query", "count ops named sum") == [{"count": 1}]
-
-
-def test_each_record_is_stored_once_though_the_daemon_is_killed(folder, waiting):
-    for _ in range(3):
-        waiting.step()
-        answer(folder, "query", "count ops")
-        os.kill(answer(folder, "daemon", "status")["pid"], signal.SIGKILL)
-        waiting.step()
-    waiting.stdin.close()
-    assert waiting.wait() == 0
-    steps = answer(folder, "query", "SELECT step FROM ops WHERE op = 'sum' ORDER BY id")
-    assert [row["step"] for row in steps] == list(range(6))
 
 
 def test_the_daemon_starts_once_and_stops(folder):

@@ -71,6 +71,23 @@ def test_tab_completes_and_history_outlives_the_prompt(start):
     assert second.colours() == {"default"}
 
 
+def test_sql_takes_several_lines_and_is_highlighted(start):
+    terminal = start()
+    terminal.child.send("select 6 * step as late\r")
+    terminal.wait_for("as late", then="...>")
+    assert len(terminal.colours()) > 1
+    terminal.child.send("from ste\t")
+    terminal.wait_for("from", then="from steps")
+    terminal.ask("\rwhere step > 2;", "7200")
+
+
+def test_a_long_answer_goes_to_the_pager(start):
+    terminal = start(PAGER="sed -n '$s/^/paged: /p'")
+    terminal.ask("select 6 * 7", "42")
+    terminal.ask("select repeat('a' || chr(10), 300) || 'end'", "paged: end")
+    assert terminal.text.count("paged") == 1
+
+
 def test_an_unusable_state_folder_only_loses_the_history(start, tmp_path):
     (tmp_path / "file").touch()
     terminal = start(XDG_STATE_HOME=str(tmp_path / "file"))
@@ -89,6 +106,13 @@ def test_piped_lines_all_run_without_a_cap(env, encoding):
     assert (done.returncode, done.stderr) == (0, b"")
     assert done.stdout.split()[:3] == [b"count", b"-----", b"29"]
     assert done.stdout.split()[-1] == b"299"
+
+
+def test_a_program_that_waits_for_each_answer_gets_it(env):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*REPL, "--format", "csv"], env=env, **pipes) as repl:
+        print("select max(step) as last from steps", file=repl.stdin, flush=True)
+        assert [repl.stdout.readline() for _ in range(2)] == ["last\n", "1200\n"]
 
 
 def test_a_failing_piped_line_sets_the_status_but_stops_nothing(env):

@@ -1,10 +1,9 @@
 """Network namespaces. Ray may probe outside addresses, so it runs only where there are none."""
 
 import functools
-import os
 import subprocess
 
-import pytest
+from tools import skip_unless_in_ci
 
 RAY_OFFLINE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
 
@@ -26,10 +25,6 @@ def loopback_only():
     if _unshare() is None:
         skip_unless_in_ci("no network namespace can be made: that takes `unshare -n` and `ip`")
     return _unshare()
-
-
-def skip_unless_in_ci(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 class Link:

@@ -9,8 +9,8 @@ import sys
 
 import duckdb
 import pytest
-from namespaces import skip_unless_in_ci
 from programs import answer, clean_environment, nandbg, program, wait_until
+from tools import skip_unless_in_ci
 
 from nandbg._client import is_listening
 from nandbg._store import Store
