@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import decimal
+import itertools
 import re
 import threading
 from pathlib import Path
@@ -17,6 +18,7 @@ from nandbg._sql import MAX_SQL, Query, Rows
 FORMAT_VERSION = 1
 WRITER_MEGABYTES = 256
 TIME_LIMIT = 60.0
+MAX_NESTING = 100
 MAX_ROWS, MAX_ANSWER_BYTES = 1_000_000, 128 * 2**20
 
 _WRITER: dict[str, Any] = {
@@ -143,12 +145,16 @@ def _fetched(result: duckdb.DuckDBPyConnection) -> list[list[Any]]:
 def _check_reads_only(cursor: duckdb.DuckDBPyConnection, text: str) -> None:
     if len(text) > MAX_SQL:
         raise NandbgError(f"an SQL statement has at most {MAX_SQL:,} characters.")
+    data = text.encode()
+    starts = [start for start, _ in duckdb.tokenize(text)]
+    depths = itertools.accumulate((data[at] in b"([{") - (data[at] in b")]}") for at in starts)
+    if max(depths, default=0) > MAX_NESTING:  # DuckDB takes many seconds over some
+        raise NandbgError(f"its brackets nest too deeply. The limit is {MAX_NESTING}.")
     statements = cursor.extract_statements(text)
     if len(statements) != 1:
         raise NandbgError(f"give one SQL statement at a time, not {len(statements)}.")
     # EXPLAIN ANALYZE runs a COPY, and DuckDB lets that write to the trace's own path.
-    data = text.encode()
-    copies = any(_COPY.match(data, start) for start, _ in duckdb.tokenize(text))
+    copies = any(_COPY.match(data, start) for start in starts)
     if statements[0].type.name not in _READING_STATEMENTS or copies:
         raise NandbgError("a trace is read-only: only statements that read it are allowed.")
 

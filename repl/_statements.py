@@ -8,9 +8,7 @@ from nandbg.repl._parser import parse
 from nandbg.repl._words import clean_sql, is_sql, without_comments
 
 _NOT_CODE = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""", re.DOTALL)
-_SELECT_LIST = re.compile(
-    r"\s*select\b(?!.*\bfrom\b)(?![^a-z_]+(\bas \w+)?\s*$)", re.IGNORECASE | re.DOTALL
-)
+_CALL_OR_ALIAS = re.compile(r"\bas\s+\w+|\w+\((?!\*)", re.IGNORECASE)
 
 
 def is_ready(text: str) -> bool:
@@ -43,7 +41,7 @@ def statements(lines: Iterable[str | None]) -> Iterator[tuple[int, str]]:
 def _ends_before(sql: str, line: str | None) -> bool:
     if without_comments(sql).startswith("/*"):
         return False
-    if line is None or not line.strip():
+    if line is None:
         return _is_whole(sql)
     if not (line := without_comments(line)) or _is_unfinished(sql):
         return False
@@ -54,9 +52,7 @@ def _ends_before(sql: str, line: str | None) -> bool:
     try:
         parse(line)
     except NandbgError:  # a mistyped sentence is no part of the SQL either
-        return _syntax_error(sql) is None and "end of input" not in (
-            _syntax_error(f"{sql}\n{line}") or "end of input"
-        )
+        return _syntax_error(sql) is None and not _can_go_on(f"{sql}\n{line}")
     return True
 
 
@@ -70,12 +66,21 @@ def _is_closed(sql: str) -> bool:
 
 def _is_whole(sql: str) -> bool:
     """DuckDB would take `SELECT step` too, but its FROM is surely on the next line."""
-    return not (_is_unfinished(sql) or _SELECT_LIST.match(_code(sql)))
+    words = re.findall(
+        r"(?<![\d.])[a-z_]\w*|\(\*|(?<=select )\*", _CALL_OR_ALIAS.sub("", _code(sql).lower())
+    )
+    lacks_its_table = words[:1] == ["select"] and len(words) > 1 and "from" not in words
+    return not (lacks_its_table or _is_unfinished(sql))
 
 
 def _is_unfinished(sql: str) -> bool:
-    error = _syntax_error(sql) or ""
-    return _code(sql).endswith(",") or "end of input" in error or "unterminated" in error.lower()
+    return _code(sql).endswith(",") or (_syntax_error(sql) is not None and _can_go_on(sql))
+
+
+def _can_go_on(sql: str) -> bool:
+    """Whether the parser gets as far as a wrong token that is put after it."""
+    error = _syntax_error(f"{sql}\n}}") or ""
+    return 'near "}"' in error or "unterminated" in error
 
 
 def _syntax_error(sql: str) -> str | None:

@@ -1,11 +1,10 @@
 """Scalars that TensorBoard reads, in a folder for each process that trains."""
 
 import contextlib
+import sys
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
-
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import RecordWriter
 
 from nandbg._errors import NandbgError
 from nandbg._export.pages import pages
@@ -25,7 +24,22 @@ _PROCESSES = """
     WHERE process IN (SELECT process FROM steps UNION SELECT process FROM watches) ORDER BY 1"""
 
 
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """tensorboardX imports it if it can, which takes seconds and is of no use here."""
+    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]
+
+
 def write_scalars(source: Source, folder: Path) -> None:
+    with _without_torch():
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import RecordWriter
+
     if not (processes := source.sql(_PROCESSES).rows):
         raise NandbgError("this run has no scalars: it took no step and watched nothing.")
     for process, rank, trial, time in processes:

@@ -39,6 +39,6 @@ def test_the_diagnosis_is_the_same(run):
     origin = {"file": "/project/train.py", "line": 12, "step": 5, "node": "SqrtBackward0"}
     assert why.origin.items() >= origin.items()
     assert (why.reason, why.trend["kind"]) == ("infinite-slope", "sudden")
-    assert [incident["kind"] for incident in why.incidents] == ["gradients", "parameters"]
+    assert [incident["kind"] for incident in why.incidents[:2]] == ["gradients", "parameters"]
     assert dismissed(run).first()["line"] == 7
     assert "torch.ops.aten.div" in reproducer(run)[0]

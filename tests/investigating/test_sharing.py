@@ -165,7 +165,7 @@ def test_results_are_typed_and_convert(broken):
     assert "Showing 50 of" in repr(result)
     why = broken.why()
     assert isinstance(why, library.Diagnosis)
-    assert list(why.to_pandas()["op"])[0] == broken.query("why")[0]["op"] == "div"
+    assert why.to_pandas()["op"][0] == broken.query("why")[0]["op"] == "div"
     assert "-&gt; gradients" in why._repr_html_()
     assert "&lt;b&gt;" in broken.sql("SELECT '<b>'")._repr_html_()
     with pytest.raises(library.Error, match="Did you mean `first`"):
@@ -187,6 +187,7 @@ def test_reading_loads_no_torch(broken, tmp_path):
     ("value", "ending", "status"), [(0, "", 3), (1, "raise SystemExit(5)", 5), (1, "", 0)]
 )
 def test_fail_on_harm(folder, value, ending, status):
-    body = f"tracer.install(name='own')\ntorch.tensor({value}., requires_grad=True).log().backward()\n{ending}"
+    loss = f"torch.tensor({value}., requires_grad=True).log()"
+    body = f"tracer.install(name='own')\n{loss}.backward()\n{ending}"
     (folder / "train.py").write_text(program(body))
     assert nandbg(folder, "run", "--fail-on-harm", "train.py").returncode == status

@@ -122,7 +122,7 @@ def test_lost_steps_are_not_reported_as_clean(ask, lossy_run):
     assert lost in ask("count ops with nan", run=lossy_run).err
     assert lost in ask("first op", run=lossy_run).err
     assert "1 input of op 50 missing" in ask("inputs of 50", run=lossy_run).out
-    with pytest.raises(NandbgError, match="id 7 is among the 48 records"):
+    with pytest.raises(NandbgError, match="id 7 is not in the trace, with 48 records"):
         ask("show 7", run=lossy_run)
 
 
