@@ -124,7 +124,14 @@ def split(text: str) -> list[Word]:
         if depth > MAX_NESTING:
             raise Mistake(f"brackets nest at most {MAX_NESTING} deep", *found.span())
         words.append(_word(found))
-    return _without_closing(words)
+    return _without_question(_without_closing(words))
+
+
+def _without_question(words: list[Word]) -> list[Word]:
+    """As in "where did that zero come from". Elsewhere these words mean something."""
+    plain = [word.spellings[:1] for word in words]
+    is_question = plain[:1] == [["where"]] and plain[-2:] == [["come"], ["from"]]
+    return words[1:-2] if is_question else words
 
 
 def _word(found: re.Match[str]) -> Word:

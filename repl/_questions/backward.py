@@ -121,7 +121,7 @@ def _term(node: Row, site: Row) -> Row:
 def _terms_text(rows: list[Row], step: int, where: str | None) -> str:
     carriers = [f"`{row['term']}`" for row in rows if row["carries"]]
     headline = f"The loss at step {step} has {len(rows)} term{'s' * (len(rows) > 1)}."
-    verdict = "None carried a bad gradient."
+    verdict = "None carried a non-finite gradient."
     if len(carriers) == 1:
         verdict = f"The bad gradient came through {carriers[0]}"
         verdict += f", in {where}." if where else ", which was not finite."

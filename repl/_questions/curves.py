@@ -1,10 +1,12 @@
 """Values over the run: `history` and `plot`."""
 
+from statistics import median
+
 from nandbg import _series
 from nandbg._diagnosis import evidence
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._errors import NandbgError
-from nandbg._output import location, paragraph, plural
+from nandbg._output import location, number, paragraph, plural
 from nandbg._series import Point, Series, Span
 from nandbg._sql import Rows, Source, id_list
 from nandbg.repl import _conditions as conditions
@@ -20,6 +22,7 @@ from nandbg.repl._questions.subjects import span_in
 from nandbg.repl._tables import Row, history_table, site_words
 
 _POINTS, _TABLES = 400, 3
+_SPIKE = 100  # times
 _NARROW = "`named OP`, `in forward` or `in backward` picks another."
 _NORMS = {"gradient_norm": "grad_norm", "weight_norm": "weight_norm"}
 
@@ -121,9 +124,11 @@ def _interest(points: list[Point]) -> float:
 
 
 def _when_it_left(points: list[Point]) -> str | None:
-    left = _series.departure(points)
-    return (
-        paragraph(f"It left its range at step {left.step}: since then its {left.words}.")
-        if left
-        else None
-    )
+    if left := _series.departure(points):
+        return paragraph(f"It left its range at step {left.step}: since then its {left.words}.")
+    sizes = {max(-(point.low or 0), point.high or 0): point.step for point in points}
+    usual = median(max(-(point.low or 0), point.high or 0) for point in points) if points else 0
+    if 0 < _SPIKE * usual < (peak := max(sizes, default=0)):
+        spike = f"{number(peak, 3)} by step {sizes[peak]}"
+        return f"It spiked to {spike}, from a usual {number(usual, 3)}."
+    return None

@@ -15,7 +15,7 @@ from nandbg.repl._parser import Node, tokens
 from nandbg.repl._questions.subjects import origin_of
 from nandbg.repl._tables import Row, fitted
 
-_SHOWN, _NOTABLE = 12, 0.5  # rows; decades
+_SHOWN, _NOTABLE, _LARGE = 12, 0.5, 2  # rows; decades
 _AT_A_STEP = """
     SELECT site, output, min(id) AS id, first(phase) AS phase, first(op) AS op,
         first(node) AS node, first(file) AS file, first(line) AS line, min(min) AS min,
@@ -46,7 +46,10 @@ def diff(context: Context, sentence: Node) -> Answer:
         gaps = [coverage.gap_notice(source, Scope(step, step)) for step in steps]
     changes = [change for key in new if key in old and (change := _change(old[key], new[key]))]
     rows = Rows.of("id phase op node file line change before after", changes)
-    largest = sorted(changes, key=lambda change: -change["decades"])[:_SHOWN]
+    # The first large changes are the likely cause, and the largest are what came of it.
+    earliest = [change for change in changes if change["decades"] >= _LARGE][: _SHOWN // 3]
+    by_size = sorted(changes, key=lambda change: (change not in earliest, -change["decades"]))
+    largest = by_size[:_SHOWN]
     table = [
         {**one, "location": location(one["file"], one["line"])} for one in changes if one in largest
     ]

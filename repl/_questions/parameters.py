@@ -25,7 +25,7 @@ _NAME = "concat_ws('.', model, name)"
 _CLIPPING_STEP = """
     SELECT coalesce(
         min(step) FILTER (step >= {harm} AND NOT isfinite(grad_norm + coalesce(clipped_norm, 0))),
-        max(step))
+        min(step) FILTER (step = {harm} AND {is_harmed}), max(step))
     FROM gradients WHERE process = {span.process} AND step BETWEEN {span.first} AND {span.last}"""
 _CLIPPING = f"""
     SELECT step, {_NAME} AS name, grad_norm, grad_nan_count, grad_inf_count,
@@ -44,7 +44,9 @@ def clipping(context: Context, sentence: Node) -> Answer:
             f"SELECT min(step) FROM incidents WHERE process = {span.process}"
         ).rows
         since = span.first if harm is None or scope_of(sentence).limits_steps else harm
-        [[step]] = source.sql(_CLIPPING_STEP.format(span=span, harm=since)).rows
+        [[step]] = source.sql(
+            _CLIPPING_STEP.format(span=span, harm=since, is_harmed=since == harm)
+        ).rows
         rows = source.sql(
             _CLIPPING.format(process=span.process, step="NULL" if step is None else step)
         )

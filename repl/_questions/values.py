@@ -52,11 +52,27 @@ def operands(context: Context, sentence: Node) -> Answer:
     which = f"Op {id}, {op_words(op)}," if op else f"Op {id}"
     what = f"{which} has {plural(count, 'bad element')} of {elements:,}"
     shown = f"; the first {len(rows)}:" if count > len(rows) else ":"
-    mixed = [name for name, one in sampled.items() if "shape" in one and "at" not in one]
+    mixed = [
+        name
+        for name, one in sampled.items()
+        if "shape" in one and not one.keys() & {"at", "overwritten"}
+    ]
     hint = mixed and f"This op mixes elements, so `inputs of {id}` tells more about {mixed[0]}."
     text = [paragraph(f"{what}, in shape {details['shape']}{shown}"), as_table(found)]
     return Answer(
-        found, "\n".join(filter(None, [*text, paragraph(_batch_rows(details), hint or None)]))
+        found,
+        "\n".join(
+            filter(
+                None,
+                [
+                    *text,
+                    paragraph(
+                        None if op and op["phase"] == "optimizer" else _batch_rows(details),
+                        hint or None,
+                    ),
+                ],
+            )
+        ),
     )
 
 
@@ -108,9 +124,10 @@ def lineage(context: Context, sentence: Node) -> Answer:
 
     def label(id: int) -> str:
         op = ops[id]
+        name = f"input ({op['op']})" if op["phase"] == "input" != op["op"] else op["op"]
         step = f" (step {op['step']})" * (op["step"] != ops[root]["step"])
         more = " ..." * any(one not in ops for one in op["inputs"])
-        return f"{id} {op['op']}  {location(op['file'], op['line'])}  {range_words(op)}{step}{more}"
+        return f"{id} {name}  {location(op['file'], op['line'])}  {range_words(op)}{step}{more}"
 
     drawn = tree([root], lambda id: [one for one in ops[id]["inputs"] if one in ops], label)
     title = f"What op {root} was computed from, at step {ops[root]['step']}:"

@@ -79,7 +79,7 @@ def test_the_line_behind_a_backward_node(broken, line):
 
 
 def test_the_zero_came_from_softmax(broken, line):
-    first = broken.query("zero")[0]
+    first = broken.query("Where did that zero come from?")[0]
     assert (first["op"], first["line"], first["min"]) == ("_softmax", line("softmax"), 0)
     assert {"sqrt", "_softmax", "addmm"} <= set(column(broken.query("lineage"), "op"))
 
@@ -92,7 +92,7 @@ def test_history_says_when_a_value_left_its_range(opened):
         tracer.watch("spike", 500.0 if step == 70 else 1.0)
     """)
     assert "left its range at step 60" in repr(run.query("history of level"))
-    assert "left its range" not in repr(run.query("history of spike"))
+    assert "It spiked to 500 by step 70" in repr(run.query("history of spike"))
     title, marks, *_ = drawn = repr(run.query("plot level")).splitlines()
     assert ("log scale" in title, marks.count("x"), marks.split()[0]) == (True, 1, "NaN/Inf")
     assert any("first at step 90" in one for one in drawn)
@@ -124,6 +124,18 @@ def test_diff_skips_another_optimizers_step(opened):
     assert (answer[0]["change"], answer[0]["before"], answer[0]["after"]) == ("shape", "[2]", "[0]")
 
 
+def test_diff_shows_the_outlier_that_began_it(opened):
+    run = opened("""
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
+    optimizer = torch.optim.Adam(model.parameters())
+    for scale in (1, 1, 1e12):
+        optimizer.zero_grad()
+        model(torch.tensor([scale, 1.0, 1.0, 1.0])).pow(4).sum().backward()
+        optimizer.step()
+    """)
+    assert "lift_fresh" in repr(run.query("diff"))
+
+
 def test_the_loss_term_that_carried_it(broken, opened):
     terms = broken.query("loss terms")
     assert (len(terms), [row["term"] for row in terms if row["carries"]]) == (3, ["0.01 * bonus"])
@@ -139,6 +151,7 @@ def test_clipping_spread_it_from_the_actor_to_the_critic(broken):
     rows = broken.query("clipping")
     assert {row["name"].split(".")[0] for row in rows if row["grad_nan_count"]} == {"actor"}
     assert all(column(rows, "clipped_nan_count"))
+    assert len(broken.query("which gradients are NaN before clipping?")) == 6
     assert "6 of 10 gradients had NaN or Inf before clipping, and 10 after" in repr(rows)
 
 
