@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from nandbg import _records
+from nandbg._schema import PROCESS_SPAN
 from nandbg._store import Store, is_run_id
 from nandbg._wire import BadMessage, Message, field
 
@@ -49,6 +50,6 @@ class Batch:
         if len(batch.records) % _records.SIZE:
             raise BadMessage("a batch holds part of a record")
         positions = (batch.first_record, batch.first_event, batch.lost_events)
-        if not all(0 <= position < _records.PROCESS_SPAN for position in positions):
+        if not all(0 <= position < PROCESS_SPAN for position in positions):
             raise BadMessage("a batch has a position out of range")
         return batch

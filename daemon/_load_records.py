@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nandbg import _records
-from nandbg._records import COUNTERS, INLINE_INPUTS, SOME, UNKNOWN_COUNT, Kind
+from nandbg._records import INLINE_INPUTS, SOME, UNKNOWN_COUNT, Kind
+from nandbg._schema import COUNTERS
 
 Records = NDArray[np.void]
 Ids = NDArray[np.int64]

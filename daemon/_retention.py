@@ -8,7 +8,7 @@ from pathlib import Path
 
 import duckdb
 
-from nandbg._records import PROCESS_SPAN
+from nandbg._schema import PROCESS_SPAN
 from nandbg._settings import DEFAULT_BUDGET, MIN_BUDGET
 from nandbg.daemon._summaries import Summariser
 

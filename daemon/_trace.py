@@ -14,6 +14,7 @@ import numpy as np
 from nandbg import __version__, _records
 from nandbg._database import FORMAT_VERSION, WRITER_MEGABYTES, connect, open_trace
 from nandbg._ring import FIRST_ID
+from nandbg._schema import PROCESS_SPAN
 from nandbg.daemon._batch import Batch
 from nandbg.daemon._load_events import EventLoader
 from nandbg.daemon._load_records import load_records
@@ -40,7 +41,7 @@ class _Process:
 
     @property
     def base(self) -> int:
-        return self.process * _records.PROCESS_SPAN
+        return self.process * PROCESS_SPAN
 
 
 class Trace:

@@ -10,8 +10,9 @@ from enum import IntEnum
 
 import numpy as np
 
+from nandbg._schema import COUNTERS
+
 SIZE = 96
-PROCESS_SPAN = 10**12  # in a trace, each process's ids start at its number times this
 INLINE_INPUTS = 4
 MAX_INPUTS = 16384
 UNKNOWN_COUNT = 0xFFFFFFFF
@@ -50,7 +51,7 @@ VALUE = _layout(
 NODE = _layout(("forward", "<u8"), ("unused", "(4,)<u8"), _INPUTS)
 # `site` holds the parameter. Each triple is a norm, a NaN count and an Inf count.
 PARAMETER = _layout(("weight", "(3,)<f8"), ("grad", "(3,)<f8"), ("clipped", "(3,)<f8"))
-COUNTERS = ("global_step", "epoch", "training_iteration", "timesteps")  # NaN where there is none
+# A counter that the framework lacks is NaN.
 STEP = _layout(*((name, "<f8") for name in ("loss", "learning_rate", "time", *COUNTERS)))
 SKIPPED, HAS_LOSS, HAS_LEARNING_RATE = 1, 2, 4
 

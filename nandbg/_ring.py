@@ -18,6 +18,7 @@ import msgpack
 
 from nandbg import _records, _wire
 from nandbg._errors import NandbgError
+from nandbg._schema import PROCESS_SPAN
 
 _MAGIC = int.from_bytes(b"NANDBG\x00\x01", "little")
 HEADER_BYTES = 16384
@@ -100,8 +101,8 @@ class Ring:
         if not (sizes_fit and self.slots and self.event_bytes):
             raise BadRing(f"{self.path} is truncated or damaged")
         # In this order, since a live ring's positions grow meanwhile.
-        records = header[HEAD] <= header[RESERVED] < _records.PROCESS_SPAN
-        if not (records and header[EVENT_TAIL] <= header[EVENT_HEAD] < _records.PROCESS_SPAN):
+        records = header[HEAD] <= header[RESERVED] < PROCESS_SPAN
+        if not (records and header[EVENT_TAIL] <= header[EVENT_HEAD] < PROCESS_SPAN):
             raise BadRing(f"{self.path} has a damaged header")
         try:
             end = min(_IDENTITY_OFFSET + header[IDENTITY_BYTES], HEADER_BYTES)

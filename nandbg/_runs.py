@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from nandbg._client import QUERY_SECONDS, Client, DaemonUnavailable, is_listening
 from nandbg._errors import NandbgError
-from nandbg._outbox import send_leftovers
 from nandbg._sql import Query, Rows
 from nandbg._store import Store, slug_of
 from nandbg._wire import RunClosed
@@ -127,6 +126,8 @@ def traces_in(store: Store) -> Sequence[TracePath]:
     """Latest first."""
     if store.remote is None:
         return store.traces()
+    from nandbg._outbox import send_leftovers  # it loads NumPy
+
     with Client(store) as client:
         send_leftovers(store, client, _BATCH_SECONDS)
         return [RemoteTrace(store, run) for run in client.request("traces")["runs"]]

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from nandbg._errors import NandbgError
-from nandbg._records import PROCESS_SPAN
+from nandbg._schema import PROCESS_SPAN
 from nandbg._sql import Source, id_list
 
 _FAR = 10.0  # times

@@ -4,7 +4,7 @@ from typing import Any
 
 from nandbg._errors import NandbgError
 from nandbg._output import plural
-from nandbg._records import PROCESS_SPAN
+from nandbg._schema import PROCESS_SPAN
 from nandbg._sql import Source
 from nandbg.repl._filters import Scope
 from nandbg.repl._mistakes import listed

@@ -50,7 +50,9 @@ class _Highlighter(Lexer):
 
 
 def _style_of(word: str) -> str:
-    return "ansicyan" if is_keyword(word) else "ansiyellow" if INTEGER.fullmatch(word) else ""
+    return (
+        "ansicyan" if word and is_keyword(word) else "ansiyellow" if INTEGER.fullmatch(word) else ""
+    )
 
 
 def _enter(event: KeyPressEvent) -> None:

@@ -8,7 +8,6 @@ import os
 import platform
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 
 from nandbg import __version__
@@ -28,6 +27,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
+    from importlib.metadata import version
+
     checks: dict[str, Callable[[], _Finding]] = {
         "nandbg": lambda: ("ok", __version__),
         "python": lambda: ("ok", platform.python_version()),

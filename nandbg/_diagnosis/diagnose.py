@@ -13,7 +13,7 @@ from nandbg._diagnosis.reasons import FIND_THE_COMPILED_LINE, reason_for
 from nandbg._diagnosis.trend import trend_behind
 from nandbg._diagnosis.verdict import status_of, trials_of
 from nandbg._output import location, plural
-from nandbg._records import PROCESS_SPAN
+from nandbg._schema import PROCESS_SPAN
 from nandbg._sql import Source
 
 _HARM_FIELDS = ("kind", "step", "message", "file", "line", "via", *WHO)

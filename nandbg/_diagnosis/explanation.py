@@ -8,7 +8,7 @@ from nandbg._diagnosis.facts import Facts
 from nandbg._diagnosis.processes import who
 from nandbg._diagnosis.reasons import Reason, reason_for
 from nandbg._output import location, number, plural
-from nandbg._records import PROCESS_SPAN
+from nandbg._schema import PROCESS_SPAN
 from nandbg._sql import Source, id_list
 
 _INDICES, _EXPRESSIONS, _NAMES = 3, 2, 4

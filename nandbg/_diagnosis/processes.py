@@ -2,7 +2,7 @@
 
 from nandbg._diagnosis.evidence import Row
 from nandbg._output import plural
-from nandbg._records import COUNTERS, PROCESS_SPAN
+from nandbg._schema import COUNTERS, PROCESS_SPAN
 from nandbg._sql import Source
 
 _ROLES = {

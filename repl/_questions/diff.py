@@ -5,7 +5,7 @@ import math
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._errors import NandbgError
 from nandbg._output import location, number, paragraph, plural
-from nandbg._records import PROCESS_SPAN
+from nandbg._schema import PROCESS_SPAN
 from nandbg._series import span_of
 from nandbg._sql import Rows, Source
 from nandbg.repl import _coverage as coverage

@@ -6,7 +6,7 @@ import time
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._errors import NandbgError
 from nandbg._output import cell_text, paragraph
-from nandbg._records import PROCESS_SPAN
+from nandbg._schema import PROCESS_SPAN
 from nandbg._series import span_of
 from nandbg._sql import Rows
 from nandbg.repl._context import Answer, Context

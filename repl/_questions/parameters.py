@@ -8,7 +8,7 @@ from nandbg._diagnosis import evidence
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._diagnosis.processes import counters_at
 from nandbg._output import number, paragraph, plural
-from nandbg._records import PROCESS_SPAN
+from nandbg._schema import PROCESS_SPAN
 from nandbg._series import Point
 from nandbg._sql import Rows, Source
 from nandbg.repl._context import Answer, Context
