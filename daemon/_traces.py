@@ -124,7 +124,6 @@ class Traces:
             if batch.run not in self._open:
                 self._open[batch.run] = Trace.open(path, batch)
             marks = self._open[batch.run].ingest(batch, killed)
-            self._keep_within_budget(self._open[batch.run])
         except (duckdb.ConversionException, duckdb.InvalidInputException, OverflowError) as error:
             raise _wire.BadMessage(
                 f"a batch holds a value that does not fit: {error!s:.200}"
@@ -136,14 +135,20 @@ class Traces:
             is_full = "No space left" in str(error)
             cause = "no space left on device" if is_full else str(error).partition("\n")[0]
             raise NandbgError(f"cannot write to {path}: {cause}") from None
+        self._keep_within_budget(batch.run)
         return marks
 
-    def _keep_within_budget(self, trace: Trace) -> None:
+    def _keep_within_budget(self, run: str) -> None:
+        trace = self._open[run]
         trace.share_memory(len(self._open))
         if trace.retention.is_overdue():
             self._queries.stop(trace, _IN_THE_WAY)
         if trace.retention.is_due() and not self._queries.is_reading(trace):
-            trace.retention.run()
+            try:
+                trace.retention.run()
+            except duckdb.Error as error:  # the batch is stored, and must be acknowledged
+                log.warning("cannot summarise %s: %s", run, error)
+                self._close(run)
 
     def _close_ended(self) -> None:
         for run, trace in list(self._open.items()):

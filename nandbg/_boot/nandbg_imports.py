@@ -26,8 +26,8 @@ class AfterImport:
             sys.meta_path.insert(0, self)
 
     def cancel(self) -> None:
-        if self in sys.meta_path:  # a new list, since another thread may be walking this one
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._searching:

@@ -58,17 +58,19 @@ class Crossings:
 
     def _sent(self, cause: Cause, may_guess: bool, depth: int) -> tuple[list[Cause], bool]:
         birth, site = cause.birth, cause.site
-        if birth["provenance"] not in _FROM_OUTSIDE or site.get("phase") != "input":
+        is_relayed = str(site.get("via")).startswith("AsyncVectorEnv.")  # its copies are processes
+        provenance = "input" if is_relayed else birth["provenance"]
+        if provenance not in _FROM_OUTSIDE or site.get("phase") != "input":
             return [], False
         arrival = birth["details"].get("arrival", {})
         who, latest = (
             [site["process"], site["trial"]],
             arrival.get("time", time.time()) + _CLOCK_SLACK,
         )
-        if birth["provenance"] == "received":
+        if provenance == "received":
             rows = self._source.sql(_BY_COLLECTIVE, [*who, birth["step"], latest])
         else:
-            may_guess &= birth["provenance"] == "input"
+            may_guess &= provenance == "input"
             content = [arrival.get("digest", ""), latest, may_guess, site["op"] == "set_"]
             rows = self._source.sql(_BY_CONTENT, [*who, *content, arrival.get("dtype", "")])
         if (handoff := rows.first()) is None:

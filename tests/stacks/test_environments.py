@@ -83,6 +83,14 @@ def test_an_environment_that_was_given_a_nan_action_is_not_the_origin(train):
     result.assert_origin(op="sqrt")
 
 
+def test_an_environment_in_another_process_is_named_as_inferred(train):
+    result = train(
+        LOOP + "    train(gym.vector.AsyncVectorEnv([lambda: Walk(3)]), lambda _: np.ones((1, 1)))"
+    )
+    result.assert_origin(line=result.line("# walk"), role="child", time_step=3)
+    assert any(hop["inferred"] for hop in result.why.path)
+
+
 def test_classes_pickle_without_nandbg_and_are_restored(train):
     result = train(
         LOOP

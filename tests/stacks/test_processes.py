@@ -92,6 +92,15 @@ def test_an_array_from_a_forked_child_is_joined_by_its_contents(train):
     result.assert_origin(op="log", role="child")
 
 
+def test_a_workers_large_harmless_birth_loses_no_evidence(train):
+    result = train("""
+    unused = lambda _: torch.full((400_000,), 1e38).cumsum(0)
+    list(torch.utils.data.DataLoader(range(1), num_workers=1, collate_fn=unused))
+    """)
+    result.assert_healthy()
+    assert "sent to another process" in result.dismissed[0]["reason"]
+
+
 def test_what_was_not_watched_is_said(train):
     result = train("""
     import multiprocessing, os, time

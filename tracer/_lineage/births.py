@@ -108,7 +108,7 @@ class Births:
             provenance, earlier = self._of_input(input_site, stats, dense)
         snapshot = self._snapshots.of_input(dense, stats, mask, input_site.id)
         if snapshot is not None:
-            snapshot.facts |= facts or {"arrival": arrival_of(dense)}
+            snapshot.facts |= {"arrival": arrival_of(dense), **(facts or {})}
         kind, created = "nan" if stats.nan else "inf", made.record if made else record
         birth = Birth(record, step, input_site, kind, provenance, created, (), snapshot)
         return self.labelled(birth, earlier)

@@ -41,8 +41,8 @@ class Handoffs:
         row = arrival_of(None if how == "collective" else dense)
         row |= {"how": how, "step": self._probe.step, "site_id": site.id}
         self._journal.emit(Priority.FINDING, "handoffs", id=self._ledger.cite(label), **row)
-        if count == 1:
-            self._ledger.keep_operands(label[0].birth)
+        if count == 1:  # most do no harm, so only if there is room
+            self._ledger.keep_operands(label[0].birth, Priority.EXAMPLE)
         if self._journal.launch.address:  # a local daemon reads the ring when it is asked
             self._journal.hurry()
 

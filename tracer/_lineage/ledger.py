@@ -44,16 +44,15 @@ class Ledger:
             )
         return finding
 
-    def keep_operands(self, birth: Birth) -> None:
+    def keep_operands(self, birth: Birth, priority: Priority = Priority.FINDING) -> None:
         snapshot = birth.snapshot
         if snapshot is None or snapshot.op is None or birth.id in self._with_operands:
             return
-        self._with_operands.put(birth.id, True)
         call = packed_call(snapshot)
         reason = None if call else snapshot.not_kept or "one of them is not a tensor or a number"
-        self._journal.emit(
-            Priority.FINDING, "operands", birth_id=birth.id, packed_call=call, not_kept=reason
-        )
+        row = {"birth_id": birth.id, "packed_call": call, "not_kept": reason}
+        if self._journal.emit(priority, "operands", **row):
+            self._with_operands.put(birth.id, True)
 
     def knows_fate(self, label: Label, fate: str, site: Site) -> bool:
         return all((trail.birth.site.id, fate, site.id) in self._fates for trail in label)
