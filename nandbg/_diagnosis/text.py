@@ -16,6 +16,7 @@ _WIDTH, _MARGIN = 80, 7
 _SEVERITY = ("parameters", "optimizer-state", "running-statistic", "gradients", "loss")
 _BORN = {"input": "came in as an input", "optimizer": "was born in the optimizer"}
 _INPUT_OPS = ("lift_fresh", "lift_fresh_copy", "set_")
+_TRAINERS = ("main", "rank", "learner")
 _MAX_STAGES = 10
 _INDEX = re.compile(r"\[[\d, ]+\]")
 _NO_BREAK = "\N{NO-BREAK SPACE}"
@@ -43,7 +44,8 @@ def headline(diagnosis: Diagnosis) -> str:
     worst = worst_of(diagnosis)
     damage, origin = worst["message"].rstrip(".:"), diagnosis.origin
     # A process that takes no optimizer steps, such as a loader worker, is always at step 0.
-    is_stepless = origin and origin.get("process") != worst.get("process") and not origin["step"]
+    is_elsewhere = origin and origin.get("process") != worst.get("process")
+    is_stepless = origin and is_elsewhere and not origin["step"] and origin["role"] not in _TRAINERS
     if origin is None or is_stepless or origin["step"] != worst["step"]:
         damage += f" at {_step(worst)}"
     trial = f"in trial {worst['trial']}, " if worst.get("trial") else ""

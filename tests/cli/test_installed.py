@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from installs import install
-from programs import ROOT, clean_environment
+from programs import ROOT, clean_environment, exhaustive
 from terminal import Terminal
 
 pytestmark = pytest.mark.slow
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 QUESTION = "first op producing NaN in backward at step 16"
 
 
-@pytest.mark.parametrize("how", ["wheel", "git"])
+@pytest.mark.parametrize("how", ["wheel", exhaustive("git")])
 def test_trace_a_run_and_ask_where_the_nan_came_from(how, folder):
     programs = install(how, folder / "environment")
     shutil.copy(ROOT / "examples" / "reinforce_softmax_clip.py", folder)

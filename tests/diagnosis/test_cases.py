@@ -3,7 +3,7 @@
 import tomllib
 
 import pytest
-from programs import CASES, MARK
+from programs import CASES, MARK, exhaustive
 
 from nandbg._diagnosis.reasons import GENERIC
 from nandbg._diagnosis.repro import reproducer
@@ -47,6 +47,7 @@ def test_case_with_deferred_statistics(name, python, tmp_path):
         assert "approaching-limit" not in result.stderr
 
 
+@pytest.mark.parametrize("probe", ["native", exhaustive("python")])
 @pytest.mark.parametrize("name", HARDER)
 def test_harder_case(name, python, tmp_path, probe):
     label, source = HARDER[name], (CASES / "harder" / f"{name}.py").read_text()

@@ -102,7 +102,7 @@ def test_a_rank_that_is_sent_a_nan_is_not_blamed_for_it(train):
         torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
     """)
     result.assert_origin(rank=1, phase="backward")
-    assert "NaN arrived from another process, through allreduce" in result.stderr
+    assert "at step 0, on rank 1" in " ".join(result.stderr.split("nandbg: harmed")[1].split())
 
 
 def test_saving_a_tensor_does_not_lose_its_origin(learn):

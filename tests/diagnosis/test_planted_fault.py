@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from programs import exhaustive
 
 pytestmark = pytest.mark.slow
 
@@ -81,7 +82,7 @@ def generate(seed, planted):
     return source, step, fault
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(8), *map(exhaustive, range(8, 20))])
 def test_the_planted_fault_is_named(train, seed):
     source, step, (_, phase, op, kind) = generate(seed, planted=True)
     result = train(source)

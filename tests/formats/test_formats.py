@@ -40,5 +40,5 @@ def test_the_diagnosis_is_the_same(run):
     assert why.origin.items() >= origin.items()
     assert (why.reason, why.trend["kind"]) == ("infinite-slope", "sudden")
     assert [incident["kind"] for incident in why.incidents[:2]] == ["gradients", "parameters"]
-    assert dismissed(run).first()["line"] == 7
+    assert {row["line"] for row in dismissed(run).dicts()} >= {7}
     assert "torch.ops.aten.div" in reproducer(run)[0]

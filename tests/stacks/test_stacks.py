@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from namespaces import RAY_OFFLINE, loopback_only
-from programs import MARK, answer, nandbg
+from programs import MARK, answer, exhaustive, nandbg
 
 pytestmark = pytest.mark.slow
 
@@ -23,10 +23,6 @@ REPAIRS = {
     "ddp_rank1_bad_batch": ("prices.log()", "prices.log1p()"),
     "compiled_model": ("keepdim=True)", "keepdim=True).clamp(min=1e-6)"),
 }
-
-
-def exhaustive(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 class Stack:

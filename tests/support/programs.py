@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import pytest
+
 from nandbg._client import Client, is_listening
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._diagnosis.dismissed import dismissed
@@ -27,6 +29,11 @@ PRELUDE = "import math, numpy as np, torch, tracer; from torch import nn; torch.
 def clean_environment(**added):
     kept = {name: value for name, value in os.environ.items() if "NANDBG" not in name}
     return {**kept, "OMP_NUM_THREADS": "1", **added}
+
+
+def exhaustive(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def stop_daemon(store):

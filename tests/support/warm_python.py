@@ -18,7 +18,7 @@ if not line:
     sys.exit()
 
 request = json.loads(line)
-signal.alarm(280)  # a hung script fails its test
+signal.alarm(200)  # a hung script fails its test
 os.chdir(request["folder"])
 os.environ.update(request["environment"])
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
