@@ -43,18 +43,27 @@ class Crossings:
     def _joined(self, causes: list[Cause], depth: int) -> list[Cause]:
         if not self._has_handoffs or depth == _MAX_CROSSINGS:
             return causes
+        links = [self._link(cause, index == 0, depth) for index, cause in enumerate(causes)]
+        # A match by contents overrules the receiver's own guess at where that input came from.
+        matched = {
+            c.birth["id"] for c, (_, is_certain) in zip(causes, links, strict=True) if is_certain
+        }
         joined: dict[int, Cause] = {}
-        for index, cause in enumerate(causes):
-            key = (cause.birth["id"], index == 0)
-            if key not in self._senders:
-                self._senders[key] = ([], False)  # two processes may send to each other
-                self._senders[key] = self._sent(cause, index == 0, depth)
-            senders, is_certain = self._senders[key]
+        for cause, (senders, is_certain) in zip(causes, links, strict=True):
+            if any(hop["inferred"] and hop["id"] in matched for hop in cause.hops):
+                continue
             arrival = [{**cause.hops[0], "inferred": not is_certain}, *cause.hops[1:]]
             spliced = [Cause(one.birth, one.site, [*one.hops, *arrival]) for one in senders]
             for one in spliced or [cause]:
                 joined.setdefault(one.birth["id"], one)
         return sorted(joined.values(), key=lambda cause: cause.birth["provenance"] == "deliberate")
+
+    def _link(self, cause: Cause, may_guess: bool, depth: int) -> tuple[list[Cause], bool]:
+        key = (cause.birth["id"], may_guess)
+        if key not in self._senders:
+            self._senders[key] = ([], False)  # two processes may send to each other
+            self._senders[key] = self._sent(cause, may_guess, depth)
+        return self._senders[key]
 
     def _sent(self, cause: Cause, may_guess: bool, depth: int) -> tuple[list[Cause], bool]:
         birth, site = cause.birth, cause.site

@@ -113,7 +113,8 @@ def _story(
     if len(firsts) > 1:
         for origin in crossings.causes([start])[start["id"]][:1]:
             sender = firsts.get(origin.birth["id"] // PROCESS_SPAN, start)
-            reached = [one.birth["id"] for one in crossings.causes([sender])[sender["id"]]]
+            own = crossings.causes([sender])[sender["id"]]  # and not by way of another process
+            reached = [c.birth["id"] for c in own if len({hop["process"] for hop in c.hops}) == 1]
             if sender["process"] != start["process"] and origin.birth["id"] in reached:
                 start = sender
     by_kind: dict[str, Row] = {}

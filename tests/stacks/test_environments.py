@@ -91,6 +91,26 @@ def test_an_environment_in_another_process_is_named_as_inferred(train):
     assert any(hop["inferred"] for hop in result.why.path)
 
 
+def test_a_runner_that_is_sent_bad_weights_does_not_blame_its_environment(train):
+    result = train(
+        LOOP
+        + """
+    import multiprocessing
+    def run(queue):
+        Walk(1).step(np.ones(1))  # an Inf that goes nowhere
+        torch.distributions.Normal(torch.from_numpy(queue.get()), 1.0)
+    queue = multiprocessing.Queue()
+    runner = multiprocessing.Process(target=run, args=(queue,))
+    runner.start()
+    model(torch.ones(2)).mul(0).sqrt().sum().backward()  # ORIGIN
+    queue.put(model.weight.grad.numpy())
+    runner.join()
+    """
+    )
+    result.assert_origin(role="main", op="div")
+    assert result.why.harm["role"] == "child"
+
+
 def test_classes_pickle_without_nandbg_and_are_restored(train):
     result = train(
         LOOP

@@ -98,7 +98,7 @@ def test_a_workers_large_harmless_birth_loses_no_evidence(train):
     list(torch.utils.data.DataLoader(range(1), num_workers=1, collate_fn=unused))
     """)
     result.assert_healthy()
-    assert "sent to another process" in result.dismissed[0]["reason"]
+    assert "sent to another process" in result.dismissed[-1]["reason"]
 
 
 def test_what_was_not_watched_is_said(train):
