@@ -1,6 +1,7 @@
 """What differs between two steps."""
 
 import math
+from collections import Counter
 
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._errors import NandbgError
@@ -44,6 +45,8 @@ def diff(context: Context, sentence: Node) -> Answer:
             )
         old, new = (_outputs_at(source, process, step) for step in steps)
         gaps = [coverage.gap_notice(source, Scope(step, step)) for step in steps]
+    if len(old.keys() & new.keys()) < len(new) / 2:
+        old, new = _by_line(old), _by_line(new)
     changes = [change for key in new if key in old and (change := _change(old[key], new[key]))]
     rows = Rows.of("id phase op node file line change before after", changes)
     # The first large changes are the likely cause, and the largest are what came of it.
@@ -80,7 +83,7 @@ def diff(context: Context, sentence: Node) -> Answer:
     )
 
 
-def _outputs_at(source: Source, process: int, step: int) -> dict[tuple[int, int], Row]:
+def _outputs_at(source: Source, process: int, step: int) -> dict[tuple[object, ...], Row]:
     first = process * PROCESS_SPAN
     rows = source.sql(
         _AT_A_STEP.format(step=step, first=first, last=first + PROCESS_SPAN - 1)
@@ -90,6 +93,17 @@ def _outputs_at(source: Source, process: int, step: int) -> dict[tuple[int, int]
         gap = coverage.gap_notice(source, Scope(step, step))
         raise NandbgError(f"no op is recorded at step {step}{f', with {gap}' if gap else ''}.")
     return {(row["site"], row["output"]): row for row in rows}
+
+
+def _by_line(outputs: dict[tuple[object, ...], Row]) -> dict[tuple[object, ...], Row]:
+    """For steps that ran the same code from different callers, and so have different sites."""
+    seen: Counter[tuple[object, ...]] = Counter()
+    keyed = {}
+    for row in outputs.values():
+        place = tuple(row[name] for name in ("file", "line", "phase", "op", "node", "output"))
+        seen[place] += 1
+        keyed[(*place, seen[place])] = row
+    return keyed
 
 
 def _change(old: Row, new: Row) -> Row | None:

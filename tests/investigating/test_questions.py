@@ -124,6 +124,17 @@ def test_diff_skips_another_optimizers_step(opened):
     assert (answer[0]["change"], answer[0]["before"], answer[0]["after"]) == ("shape", "[2]", "[0]")
 
 
+def test_diff_matches_code_that_was_called_from_another_line(opened):
+    run = opened("""
+    def step(number, size):
+        tracer.step(number)
+        torch.full((2,), size).exp()
+    step(0, 1.0)
+    step(1, 20.0)
+    """)
+    assert column(run.query("diff step 0 and 1"), "op") == ["full", "exp"]
+
+
 def test_diff_shows_the_outlier_that_began_it(opened):
     run = opened("""
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
