@@ -1,12 +1,12 @@
 """A diagnosis as one screen of text."""
 
-import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
+from nandbg._base.places import innermost_line
 from nandbg._base.text import location, number, printable, short_path
 from nandbg._diagnosis.fields import DiagnosisFields
 from nandbg._format.evidence import COMPILED_REGION, ENVIRONMENT
@@ -49,7 +49,7 @@ def in_brief(diagnosis: DiagnosisFields) -> str:
     origin = diagnosis.origin
     blocks = [_wrapped(headline(diagnosis))]
     if origin:
-        blocks.append(snippet(origin) + _in_library(origin))
+        blocks.append("\n".join([snippet(origin), *in_library(origin)]))
     return printable("\n\n".join(blocks))
 
 
@@ -138,13 +138,16 @@ def underlined(file: str, line: int, source: str, start: int, width: int) -> lis
     return [f"{gutter}--> {short_path(file)}:{line}", f"{line} | {source}", f"{gutter} | {carets}"]
 
 
-def _in_library(origin: Row) -> str:
+def in_library(origin: Row) -> list[str]:
     """The library's own line, since one such as `model.learn()` says little by itself."""
     if not (frame := origin.get("library")):
-        return ""
+        return []
     gutter, place = " " * len(str(origin["line"])), f"{short_path(frame['file'])}:{frame['line']}"
-    source = f"{gutter}   {frame['source'].strip()}"
-    return f"\n{gutter} = in {frame['function']}, {place}\n{source}".rstrip()
+    source = (frame["source"] or "").strip()
+    return [
+        f"{gutter} = in {frame['function']}, {place}",
+        *([f"{gutter}   {source}"] if source else []),
+    ]
 
 
 def _op_of(origin: Row) -> str:
@@ -254,8 +257,10 @@ def _stages(path: list[Row], home: str | None) -> Iterator[str]:
 
 
 def _line(row: Row, home: str | None) -> str:
-    is_home = row["file"] == home and row["line"]
-    return f"line {row['line']}" if is_home else location(row["file"], row["line"])
+    file, line = innermost_line(row)
+    return (
+        f"line {line}" if line and file == home and not row.get("library") else location(file, line)
+    )
 
 
 def _next(diagnosis: DiagnosisFields) -> str:
@@ -263,6 +268,6 @@ def _next(diagnosis: DiagnosisFields) -> str:
     if not (origin and "id" in origin):
         return "run `nandbg why`" if not diagnosis.explanation else "nandbg repl"
     if trend and trend["quantity"] and trend["file"]:
-        place = f"{os.path.basename(trend['file'])}:{trend['line']}"
+        place = str(innermost_line(trend))
         return f"nandbg repl, then: history of {place if ' ' not in place else repr(place)}"
     return f"nandbg repl, then: show {origin['id']}"

@@ -6,13 +6,15 @@ from typing import NamedTuple
 from nandbg._format.evidence import BirthDetails
 from nandbg._format.schema import PROCESS_SPAN
 from nandbg._format.sql import Source, id_list
+from nandbg._reading.evidence import LibraryFrame
+from nandbg._reading.library import LIBRARY
 
 _BY_ID = """
     SELECT id, step, phase, op, node, node_id, module, file, line, dtype, has_nan, has_inf,
-        nan_count, inf_count, min, max,
+        nan_count, inf_count, min, max, {library},
         (SELECT [input0_id, input1_id, input2_id, input3_id] FROM raw.ops r
-         WHERE r.id = ops.id AND r.id IN ({ids})) AS inputs
-    FROM ops WHERE id IN ({ids})"""
+         WHERE r.id = s.id AND r.id IN ({ids})) AS inputs
+    FROM ops s WHERE id IN ({ids})"""
 _ID_RANGES = f"""
     SELECT min(id), max(id) FROM (SELECT id FROM ops UNION ALL SELECT id FROM nodes)
     GROUP BY id // {PROCESS_SPAN} ORDER BY 1"""
@@ -37,12 +39,13 @@ class Output(NamedTuple):
     inf_count: int | None
     min: float | None
     max: float | None
+    library: LibraryFrame | None
     inputs: list[int]  # the ids of the first four values that the op read
 
 
 def outputs_by_id(source: Source, ids: list[int]) -> dict[int, Output]:
     """An id that is not in the trace is left out."""
-    rows = source.sql(_BY_ID.format(ids=id_list(ids))).rows if ids else []
+    rows = source.sql(_BY_ID.format(ids=id_list(ids), library=LIBRARY)).rows if ids else []
     return {row[0]: Output._make([*row, list(filter(None, inputs))]) for *row, inputs in rows}
 
 

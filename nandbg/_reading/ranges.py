@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from nandbg._format.schema import PROCESS_SPAN
 from nandbg._format.sql import Source, id_list
+from nandbg._reading.evidence import LibraryFrame
+from nandbg._reading.library import LIBRARY
 
 # `empty` and its kin return whatever the memory held.
 _IN_A_STEP = """
@@ -16,9 +18,9 @@ _STEP_BEFORE = """
     SELECT coalesce(max(step) FILTER (site_id = (
         SELECT first(site_id) FROM raw.steps WHERE step = {step} AND id // {span} = {process}
     )), max(step)) FROM raw.steps WHERE step < {step} AND id // {span} = {process}"""
-_UNTIL_HARM = """
+_UNTIL_HARM = f"""
     SELECT s.site, s.phase, s.op, s.node, s.file, s.line, trim(s.source), l.dtype, e.low, e.high,
-        e.example
+        e.example, s.model, s.module, {LIBRARY}
     FROM (SELECT site_id, min(min) AS low, max(max) AS high, max(id) AS example,
               max(layout_id) AS layout_id
           FROM (SELECT site_id, id, layout_id, step, min, max FROM raw.ops UNION ALL
@@ -70,6 +72,9 @@ class RunRange(NamedTuple):
     min: float | None
     max: float | None
     example: int  # the id of its latest output
+    model: str | None
+    module: str | None
+    library: LibraryFrame | None
 
 
 def ranges_in_step(source: Source, process: int, step: int) -> list[StepRange]:

@@ -1,12 +1,14 @@
 """`why` and `path` in the formats that the command line and the prompt print."""
 
+from nandbg._base.places import library_columns
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._diagnosis.model import Diagnosis
 from nandbg._format.sql import Rows, Source
+from nandbg._reading.library import with_libraries
 from nandbg._render.rows import as_csv, as_json
 
 _ORIGIN = ("step", "phase", "op", "node", "kind", "file", "line", "module", "rank")
-_HOP = "id step phase op node module file line rank inferred"
+_HOP = "id step phase op node module file line rank inferred via library_file library_line"
 
 
 def why(source: Source, format: str) -> str:
@@ -23,4 +25,5 @@ def as_row(diagnosis: Diagnosis) -> Rows:
 
 
 def path(source: Source) -> Rows:
-    return Rows.of(_HOP, diagnose(source).path)
+    hops = with_libraries(source, diagnose(source).path)
+    return Rows.of(_HOP, [hop | library_columns(hop) for hop in hops])

@@ -1,6 +1,6 @@
 """The tensors in a saved step. Any that an op made is computed by running the step that far."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ class Values(NamedTuple):
 
     place: Row
     tensor: Tensor
+    site: int  # as the step's own process numbers it
 
 
 def weights_in(step: Step) -> dict[str, Tensor]:
@@ -56,28 +57,34 @@ def batch_in(step: Step) -> list[Tensor]:
     return list(_operands(step, joining).values())
 
 
-def values_in(step: Step, op: int | str | None, dtype: torch.dtype | str | None) -> Values:
-    """Of several outputs, the first that is not finite, or else the last."""
-    wanted = _outputs_named(step, op)
+def values_in(
+    step: Step, op: int | str | None, dtype: torch.dtype | str | None, sites: Collection[int] = ()
+) -> Values:
+    """Of several outputs, the first that is not finite, or else the last.
+
+    A step knows only each op's own line. `sites` are those that a trace has at the line in `op`.
+    """
+    wanted = _outputs_named(step, op, {site % PROCESS_SPAN for site in sites})
     entries = leading_to(step.entries, lambda entry: not wanted.isdisjoint(entry.outputs))
     machine = machine_for(step.with_entries(entries), dtype, None)[0]
     with plain_kernels():
         for entry in machine.entries():
             for output, tensor in zip(entry.outputs, _run(step, machine, entry), strict=True):
                 if output in wanted:
-                    found = Values(step.places[entry.site], tensor.clone())
+                    found = Values(step.places[entry.site], tensor.clone(), entry.site)
                     if kind_of(tensor):
                         return found
     return found
 
 
-def _outputs_named(step: Step, op: int | str | None) -> set[Output]:
+def _outputs_named(step: Step, op: int | str | None, sites: set[int]) -> set[Output]:
     if isinstance(op, str):
         file, _, line = op.rpartition(":")
         places = {
             site: place
             for site, place in step.places.items()
-            if str(place["line"]) == line and f"/{place['file']}".endswith(f"/{file}")
+            if site in sites
+            or (str(place["line"]) == line and f"/{place['file']}".endswith(f"/{file}"))
         }
         forward = {site for site, place in places.items() if place["phase"] != "backward"}
         entries = [entry for entry in step.entries if entry.site in (forward or places)]

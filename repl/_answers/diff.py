@@ -5,8 +5,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from nandbg._base.errors import NandbgError
-from nandbg._base.text import location, number, paragraph, plural
+from nandbg._base.places import innermost_line
+from nandbg._base.text import number, paragraph, plural
 from nandbg._format.sql import Row, Rows, Source
+from nandbg._reading.library import with_libraries
 from nandbg._reading.ranges import StepRange, ranges_in_step, step_before
 from nandbg._reading.series import process_of
 from nandbg.repl._context import extent
@@ -41,8 +43,7 @@ class _Change(NamedTuple):
 
     def as_row(self) -> Row:
         cells = {"change": self.what, "before": self.before, "after": self.after}
-        place = location(self.output.file, self.output.line)
-        return {**self.output._asdict(), **cells, "location": place}
+        return {**self.output._asdict(), **cells}
 
 
 def diff(context: Context, sentence: Clause) -> Answer:
@@ -54,7 +55,9 @@ def diff(context: Context, sentence: Clause) -> Answer:
         old, new = _by_line(old), _by_line(new)
     changes = [change for key in new if key in old and (change := _change(old[key], new[key]))]
     rows = Rows.of("id phase op node file line change before after", [c.as_row() for c in changes])
-    table = [change.as_row() for change in _most_telling(changes)]
+    with context.open() as source:
+        table = with_libraries(source, [change.as_row() for change in _most_telling(changes)])
+    table = [{**row, "location": str(innermost_line(row))} for row in table]
     remarks = paragraph(*_remarks(old, new, steps, left_out=len(changes) - len(table)))
     title = f"From step {steps[0]} to step {steps[1]}"
     order = ["id", "phase", "op", "location", "change", "before", "after"]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from nandbg._base import op_facts
 from nandbg._base.errors import NandbgError
-from nandbg._base.text import location, number, paragraph
+from nandbg._base.places import innermost_line, library_columns
+from nandbg._base.text import number, paragraph
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._format.sql import Row, Rows, Source
 from nandbg._reading.ranges import RunRange, operand_sites, ranges_until_harm
@@ -13,7 +14,7 @@ from nandbg._reading.runs import OpenRun, TracePath, find_run, traces_in
 from nandbg.repl._context.answer import Answer
 from nandbg.repl._context.context import Context
 from nandbg.repl._language.parser import Clause, tokens
-from nandbg.repl._show.tables import plain_table
+from nandbg.repl._show.tables import by_module
 
 _SHOWN = 8  # lines; those further down have room to spare
 _MASK = 0.99  # of a dtype's largest value: one so near it is `finfo.min`, written on purpose
@@ -37,7 +38,12 @@ class _Margin(NamedTuple):
     @property
     def key(self) -> tuple[object, ...]:
         """It names the same quantity in another run, even if the line has moved."""
-        return self.at.source, self.at.phase, self.at.op, self.at.node, self.quantity
+        library = self.at.library and self.at.library["source"]
+        return self.at.source, library, self.at.module, *self.kind
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        return self.at.phase, self.at.op, self.at.node, self.quantity
 
     @property
     def room(self) -> str:
@@ -45,19 +51,24 @@ class _Margin(NamedTuple):
 
     def as_row(self) -> Row:
         figures = {"quantity": self.quantity, "value": self.value, "decades": self.decades}
-        return {**self.at._asdict(), **figures}
+        return {**self.at._asdict(), **figures, **library_columns(self.at._asdict())}
 
     def as_cells(self) -> Row:
-        place = location(self.at.file, self.at.line)
-        return {"location": place, "op": self.at.node or self.at.op, "quantity": self.quantity}
+        at, module = self.at, self.at.module
+        if module and at.model and module[0].isdigit():  # a bare index says little
+            module = f"{at.model}.{module}"
+        place = {"location": str(innermost_line(at._asdict())), "library": at.library}
+        return {**place, "module": module, "op": at.node or at.op, "quantity": self.quantity}
 
 
 def headroom(context: Context, _: Clause) -> Answer:
     with context.open() as source:
         closest = _closest(_margins(source))
-    columns = "quantity phase op node file line dtype value decades"
+    columns = (
+        "quantity phase op node file line dtype value decades module library_file library_line"
+    )
     table = [{**one.as_cells(), "value": number(one.value, 3), "room": one.room} for one in closest]
-    text = f"{plain_table(table, 'location op quantity value room')}\n{paragraph(_ROOM)}"
+    text = f"{_table(table, 'value', 'room')}\n{paragraph(_ROOM)}"
     return Answer(Rows.of(columns, [one.as_row() for one in closest]), text, instead=_NOTHING)
 
 
@@ -82,10 +93,21 @@ def compare(context: Context, sentence: Clause) -> Answer:
         table.append(cells)
     least = [next((one.room for one in _closest(run)), "unknown") for run in (new, old)]
     headline = f"This run's least room is {least[0]}, against {least[1]} in {name}."
-    shown = plain_table(table, "location op quantity old new")
+    shown = _table(table, "old", "new")
     text = f"{paragraph(headline)}\n{shown}\n{paragraph(_ROOM)}"
     columns = "quantity phase op node file line old_value old_decades new_value new_decades"
+    columns += " module library_file library_line"
     return Answer(Rows.of(columns, rows), text, instead=_NOTHING)
+
+
+def _table(rows: list[Row], *figures: str) -> str:
+    shown = ["location", "op", "quantity", *figures]
+    return by_module(rows, ["location", "module"], shown, [])
+
+
+def _place(row: Row) -> tuple[object, ...]:
+    """Where a site or the origin is. One line of the user's may lead to a whole model."""
+    return row.get("file"), row.get("line"), innermost_line(row), row.get("module")
 
 
 def _other_run(context: Context, sentence: Clause, this: TracePath) -> TracePath:
@@ -103,11 +125,11 @@ def _margins(source: Source) -> list[_Margin]:
     sites = {one.site: one for one in ranges_until_harm(source) if one.dtype in op_facts.LIMITS}
     margins = [*_before_overflow(sites), *_before_zero(source, sites, origin)]
     if origin.get("kind") == "inf" and not any(one.value == 0 for one in margins):
-        overflowed = tuple(origin.get(name) for name in ("file", "line", "op", "node"))
+        overflowed = (_place(origin), origin["op"], origin["node"])
         margins += [
             _Margin(one, "output", math.inf, 0.0)
             for one in sites.values()
-            if (one.file, one.line, one.op, one.node) == overflowed
+            if (_place(one._asdict()), one.op, one.node) == overflowed
         ]
     return list({one.key: one for one in sorted(margins, key=lambda one: -one.decades)}.values())
 
@@ -136,7 +158,7 @@ def _before_zero(source: Source, sites: dict[int, RunRange], origin: Row) -> lis
             decades = math.log10(low) - math.log10(_limits(reader.dtype).smallest)
             margins.append(_Margin(reader, quantity, low, max(decades, 0)))
         # A healthy run holds zeros that are masked out, so only those on the origin's line count.
-        elif low == 0 and (reader.file, reader.line) == (origin.get("file"), origin.get("line")):
+        elif low == 0 and _place(reader._asdict()) == _place(origin):
             margins.append(_Margin(reader, quantity, 0.0, 0.0))
     return margins
 
@@ -150,15 +172,17 @@ def _limits(dtype: str) -> op_facts.Limits:
 
 
 def _counterpart(margin: _Margin, among: list[_Margin]) -> _Margin | None:
-    """The same quantity on a line with the same text, or else on one with the same number."""
+    """The same quantity on a line with the same text or number, in the same module if it can be."""
     same = [one for one in among if one.key == margin.key]
-    edited = [o for o in among if o.at.line == margin.at.line and o.key[1:] == margin.key[1:]]
-    return next(iter(same + edited), None)
+    alike = sorted((one for one in among if one.kind == margin.kind), key=lambda one: one.decades)
+    edited = [o for o in alike if o.at.line == margin.at.line and o.key[1:] == margin.key[1:]]
+    moved = [one for one in alike if one.key[:2] == margin.key[:2]]  # as when a layer is inserted
+    return next(iter(same + edited + moved), None)
 
 
 def _closest(margins: list[_Margin]) -> list[_Margin]:
-    """One for each line and phase. Those that show the same room keep the program's order."""
+    """One for each place and phase. Those that show the same room keep the program's order."""
     lines: dict[tuple[object, ...], _Margin] = {}
     for one in sorted(margins, key=lambda one: (round(one.decades, 1), one.at.site)):
-        lines.setdefault((one.at.file, one.at.line, one.at.phase), one)
+        lines.setdefault((_place(one.at._asdict()), one.at.phase), one)
     return list(lines.values())[:_SHOWN]

@@ -1,6 +1,6 @@
 """Going back from an op through its inputs: `lineage` and `zero`."""
 
-from nandbg._base.text import location, paragraph
+from nandbg._base.text import paragraph
 from nandbg._format.sql import Rows, Source
 from nandbg._reading.outputs import Output, outputs_by_id
 from nandbg.repl._context.answer import Answer
@@ -10,7 +10,7 @@ from nandbg.repl._context.extent import step_of_op
 from nandbg.repl._language.parser import Clause, tokens
 from nandbg.repl._show.tables import plain_table
 from nandbg.repl._show.trees import tree
-from nandbg.repl._show.wording import op_words, range_words
+from nandbg.repl._show.wording import line_of, op_words, range_words
 
 _FINITE_LEVELS = 4  # enough to show how a birth's operands were made
 _MOST_OPS = 60  # a line each, so about one tall screen
@@ -36,7 +36,7 @@ def lineage(context: Context, sentence: Clause) -> Answer:
         name = f"input ({op.op})" if op.phase == "input" and op.op != "input" else op.op
         when = "" if op.step == step else f" (step {op.step})"
         more = "" if all(one in ops for one in op.inputs) else " ..."
-        return f"{id} {name}  {location(op.file, op.line)}  {range_words(op)}{when}{more}"
+        return f"{id} {name}  {line_of(op)}  {range_words(op)}{when}{more}"
 
     drawn = tree([root], lambda id: [one for one in ops[id].inputs if one in ops], label)
     rows = Rows.of(f"{_OP_FIELDS} inputs", [op._asdict() for op in ops.values()])
@@ -80,10 +80,7 @@ def zero(context: Context, sentence: Clause) -> Answer:
     how = next((words for ops, words in _HOW_ZEROS_ARISE.items() if name in ops.split()), None)
     read = ", and ".join(filter(None, map(range_words, reversed(inputs))))
     headline = f"The zero first shows in {op_words(maker)}, at step {maker.step}."
-    table = [
-        {**op._asdict(), "location": location(op.file, op.line), "range": range_words(op)}
-        for op in chain
-    ]
+    table = [{**op._asdict(), "location": line_of(op), "range": range_words(op)} for op in chain]
     text = paragraph(headline, how, f"It read values from {read}." if read else None)
     return Answer(rows, f"{text}\n{plain_table(table, 'id step phase op location range')}")
 

@@ -6,6 +6,7 @@ from nandbg._base.errors import NandbgError
 from nandbg._base.text import paragraph, plural
 from nandbg._format.evidence import Argument, BirthDetails
 from nandbg._format.sql import Rows
+from nandbg._reading.library import is_born_in_a_loader
 from nandbg._reading.outputs import birth_details, outputs_by_id
 from nandbg._render.rows import as_table
 from nandbg.repl._context import extent
@@ -26,6 +27,8 @@ def operands(context: Context, sentence: Clause) -> Answer:
                 f"those that did harm, on the CPU. `inputs of {id}` has its operands' ranges."
             )
         op = outputs_by_id(source, [id]).get(id)
+        # A loader's tensors are single samples until it has stacked them.
+        has_a_batch = not (op and op.phase == "optimizer") and not is_born_in_a_loader(source, id)
     arguments = {
         _name_of(one): one
         for one in details.get("arguments", [])
@@ -37,7 +40,6 @@ def operands(context: Context, sentence: Clause) -> Answer:
     what = f"{which} has {plural(count, 'bad element')} of {elements:,}"
     shown = f"; the first {len(rows.rows)}:" if count > len(rows.rows) else ":"
     headline = paragraph(f"{what}, in shape {details['shape']}{shown}")
-    has_a_batch = not op or op.phase != "optimizer"
     remarks = paragraph(_batch_rows(details) if has_a_batch else None, _mixing(id, arguments))
     return Answer(rows, "\n".join(filter(None, [headline, as_table(rows), remarks])))
 

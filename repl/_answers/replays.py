@@ -3,11 +3,16 @@
 import itertools
 from typing import TYPE_CHECKING
 
-from nandbg._base.text import location, plural
-from nandbg._format.sql import Rows
+from nandbg._base.places import innermost_line
+from nandbg._base.text import plural
+from nandbg._diagnosis.diagnose import diagnose
+from nandbg._format.schema import PROCESS_SPAN
+from nandbg._format.sql import Rows, Source
+from nandbg._reading import evidence
 from nandbg.repl._context.answer import Answer
 from nandbg.repl._context.context import Context
 from nandbg.repl._language.parser import Clause, branches, tokens
+from nandbg.repl._sql import conditions
 
 if TYPE_CHECKING:
     from nandbg._replay.step import Step
@@ -26,8 +31,13 @@ def values(context: Context, sentence: Clause) -> Answer:
     from nandbg._replay.inside import values_in
 
     ops = [_id_in(one) if one.type == "INTEGER" else str(one) for one in tokens(sentence)]
-    step = _step(context)
-    place, tensor = values_in(step, next(iter(ops), None), _named(sentence, "dtype"))
+    step, wanted = _step(context), next(iter(ops), None)
+    with context.open() as source:
+        process = (diagnose(source).harm or {})["process"]  # the one that saved the step
+        sites = _sites_at(source, process, wanted) if isinstance(wanted, str) else []
+        place, tensor, site = values_in(step, wanted, _named(sentence, "dtype"), sites)
+        site += process * PROCESS_SPAN
+        line = innermost_line(evidence.sites(source, {site}).get(site, place))
     indices = map(list, itertools.product(*map(range, tensor.shape)))
     numbers = tensor.flatten()[:_MOST_ROWS].tolist()
     rows = [
@@ -36,9 +46,7 @@ def values(context: Context, sentence: Clause) -> Answer:
     ]
     op = f"{place['op']} in {place['node'] or place['phase']}"
     form = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
-    text = (
-        f"{op} at {location(place['file'], place['line'])}, in step {step.number}: {form}\n{tensor}"
-    )
+    text = f"{op} at {line}, in step {step.number}: {form}\n{tensor}"
     cut = f"The rows are the first {_MOST_ROWS:,} of {plural(tensor.numel(), 'element')}."
     is_cut = context.format != "table" and tensor.numel() > _MOST_ROWS
     return Answer(Rows(["index", "value"], rows), text, notices=[cut] if is_cut else [])
@@ -49,6 +57,11 @@ def _step(context: Context) -> "Step":
 
     with context.open() as source:
         return step_of(source)[1]
+
+
+def _sites_at(source: Source, process: int, line: str) -> list[int]:
+    where = f"process = {process} AND {conditions.at_location(line)}"
+    return [site for [site] in source.sql(f"SELECT site FROM sites WHERE {where}").rows]
 
 
 def _id_in(text: str) -> int:

@@ -4,10 +4,12 @@ import dataclasses
 import math
 import textwrap
 from collections.abc import Callable
+from functools import partial
 
 from nandbg._base.errors import NandbgError
 from nandbg._base.text import plural
 from nandbg._format.sql import Rows, Source
+from nandbg._reading.library import with_libraries
 from nandbg._reading.ranges import summaries_are_finite
 from nandbg._render.rows import as_table
 from nandbg.repl._context import extent
@@ -45,7 +47,7 @@ def select(context: Context, sentence: Clause) -> Answer:
             return tables.counts_table(rows)
         if selection.subject.is_gradients:
             return tables.gradients_table(rows, selection.named_columns)
-        return _ops_text(rows, selection.named_columns)
+        return _ops_text(context, rows, selection.named_columns)
 
     answer = _found(context, rows, table, gaps, capped=selection.limit is None)
     return dataclasses.replace(answer, notices=answer.notices + notices)
@@ -84,6 +86,7 @@ def show(context: Context, sentence: Clause) -> Answer:
         rows = source.sql(lookups.show_sql(sentence))
         if (row := rows.first()) is None:
             raise extent.unknown_id(source, lookups.id_of(sentence))
+        [row] = with_libraries(source, [row])
     return Answer(rows, op_card(row) if row["kind"] == "op" else node_card(row))
 
 
@@ -97,7 +100,7 @@ def inputs(context: Context, sentence: Clause) -> Answer:
     gaps = f"{plural(missing, 'input')} of op {id} missing from the trace" if missing else None
     if not rows.rows:
         return empty(rows, f"op {id} read no recorded value", None, gaps)
-    return _found(context, rows, _ops_text, gaps)
+    return _found(context, rows, partial(_ops_text, context), gaps)
 
 
 def consumers(context: Context, sentence: Clause) -> Answer:
@@ -107,7 +110,7 @@ def consumers(context: Context, sentence: Clause) -> Answer:
         rows = source.sql(lookups.consumers_sql(sentence))
     if not rows.rows:
         return empty(rows, f"no recorded op read the output of op {id}", None, gaps)
-    return _found(context, rows, _ops_text, gaps)
+    return _found(context, rows, partial(_ops_text, context), gaps)
 
 
 def graph(context: Context, sentence: Clause) -> Answer:
@@ -117,7 +120,7 @@ def graph(context: Context, sentence: Clause) -> Answer:
         rows = source.sql(lookups.graph_sql(sentence))
         if node := rows.first():
             gaps = extent.gap_notice(source, Scope(node["step"], node["step"], scope.rank))
-            text = tables.graph_tree(rows) if context.format == "table" else None
+            text = tables.graph_tree(_placed(source, rows)) if context.format == "table" else None
             return Answer(rows, text, notices=incomplete(gaps))
         extent.check_steps(source, scope)
         target = scope.first if scope.limits_steps else 0
@@ -150,10 +153,17 @@ def sql(context: Context, statement: str) -> Answer:
     return _found(context, rows, as_table, None)
 
 
-def _ops_text(rows: Rows, named: list[str] | None = None) -> str:
+def _ops_text(context: Context, rows: Rows, named: list[str] | None = None) -> str:
+    with context.open() as source:
+        rows = _placed(source, rows)
     if len(rows.rows) == 1:
         return op_card(rows.dicts()[0])
     return tables.ops_table(rows, named or [])
+
+
+def _placed(source: Source, rows: Rows) -> Rows:
+    """With each one's library line, which is shown but is not among a sentence's fields."""
+    return Rows.of(" ".join([*rows.columns, "library"]), with_libraries(source, rows.dicts()))
 
 
 def _found(

@@ -1,7 +1,8 @@
 """The line of the user's that made an autograd node."""
 
 from nandbg._base.errors import NandbgError
-from nandbg._diagnosis.text import underlined
+from nandbg._base.places import innermost_line, library_columns
+from nandbg._diagnosis.text import in_library, underlined
 from nandbg._format.sql import Row, Rows, Source
 from nandbg._reading import evidence
 from nandbg.repl._context import extent
@@ -24,10 +25,17 @@ def source_of(context: Context, sentence: Clause) -> Answer:
             ids = _sites_of_id(source, id)
         sites = evidence.sites(source, ids).values()
     lines = {
-        (s["file"] or "", s["line"] or 0, s["first_column"] or 0, s["node"] or ""): s for s in sites
+        (
+            s["file"] or "",
+            s["line"] or 0,
+            s["first_column"] or 0,
+            s["node"] or "",
+            str(innermost_line(s)),
+        ): s
+        for s in sites
     }
-    found: list[Row] = [{**lines[key]} for key in sorted(lines)]
-    rows = Rows.of("node forward_op module via file line source", found)
+    found: list[Row] = [{**lines[key], **library_columns(lines[key])} for key in sorted(lines)]
+    rows = Rows.of("node forward_op module via file line source library_file library_line", found)
     return Answer(rows, "\n\n".join(map(_made_by, found)))
 
 
@@ -58,4 +66,4 @@ def _made_by(site: Row) -> str:
     indent = len(text) - len(text.lstrip())
     start, end = site["first_column"] or indent, site["end_column"] or len(text)
     lines = underlined(site["file"], site["line"], text.lstrip(), start - indent, end - start)
-    return "\n".join([f"{made}{inside}:", *lines])
+    return "\n".join([f"{made}{inside}:", *lines, *in_library(site)])

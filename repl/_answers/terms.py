@@ -1,31 +1,21 @@
 """The terms that add up to the loss, and which of them carried the bad gradient."""
 
-import math
-
-from nandbg._base.text import location, number, paragraph
+from nandbg._base.places import innermost_line, library_columns
+from nandbg._base.text import number, paragraph
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._diagnosis.model import Diagnosis
 from nandbg._format.sql import Row, Rows, Source
-from nandbg._reading import evidence
-from nandbg._reading.graph import Graph, Node, graph_at
 from nandbg._reading.outputs import Output, outputs_by_id
 from nandbg._reading.series import process_of
+from nandbg._reading.terms import Term, carriers, terms_at
 from nandbg.repl._context import extent
 from nandbg.repl._context.answer import Answer
 from nandbg.repl._context.context import Context
 from nandbg.repl._language.parser import Clause
 from nandbg.repl._show.tables import plain_table
+from nandbg.repl._show.wording import line_of
 from nandbg.repl._sql.filters import scope_of
 
-_SUMS = ("AddBackward", "SubBackward", "RsubBackward", "StackBackward")
-_SCALINGS = (
-    "MulBackward",
-    "DivBackward",
-    "NegBackward",
-    "SumBackward",
-    "MeanBackward",
-    "CloneBackward",
-)
 _TERM_WIDTH = 39  # half a screen, which leaves room for the other columns
 
 
@@ -38,22 +28,15 @@ def terms(context: Context, sentence: Clause) -> Answer:
             step = int(scope.first)
         else:
             step = bad.step if bad else _harm_or_last_step(source, diagnosis, process)
-        graph = graph_at(source, process, step)
-        if not graph.nodes:
+        if not (found := terms_at(source, process, step, bad.node_id if bad else None)):
             extent.check_steps(source, scope)
             return Answer(Rows([], []), instead=f"no autograd graph was recorded at step {step}")
-        target = bad.node_id if bad and bad.node_id in graph.nodes else None
-        roots = [root for root in graph.roots if target is None or target in graph.under(root)]
-        found = [term for root in roots for term in _terms_under(graph, root)]
-        sites = evidence.sites(source, {term.site for term in found})
-    # A term that is itself non-finite is to blame. Otherwise it is each that feeds the bad node.
-    carriers = {term.id for term in found if term.has_nan or term.has_inf}
-    where = None
-    if bad and target and not carriers:
-        carriers = {term.id for term in found if target in graph.under(term.id)}
-        where = f"{bad.node} at {location(bad.file, bad.line)}"
-    rows = [_row(term, {**sites.get(term.site, {})}, term.id in carriers) for term in found]
-    return Answer(Rows.of("id term file line value carries", rows), _text(rows, step, where))
+    blamed = carriers(found)
+    is_in_backward = all(term.is_finite for term in blamed)
+    where = f"{bad.node} at {line_of(bad)}" if bad and is_in_backward else None
+    rows = [_row(term, term.id in {one.id for one in blamed}) for term in found]
+    columns = "id term file line value carries library_file library_line"
+    return Answer(Rows.of(columns, rows), _text(rows, step, where))
 
 
 def _first_bad_in_backward(source: Source, diagnosis: Diagnosis) -> Output | None:
@@ -68,39 +51,9 @@ def _harm_or_last_step(source: Source, diagnosis: Diagnosis, process: int) -> in
     return int(latest or 0)
 
 
-def _terms_under(graph: Graph, root: int) -> list[Node]:
-    """The leaves of the sum of scalars at the graph's top. A weight stays with its term."""
-    found, waiting, seen = [], [root], set()
-    while waiting:
-        inner = id = waiting.pop()
-        if id in seen:
-            continue
-        seen.add(id)
-        while _is_scalar(graph.nodes[inner], _SCALINGS) and len(graph.after(inner)) == 1:
-            [inner] = graph.after(inner)
-        if _is_scalar(graph.nodes[inner], _SUMS) and graph.after(inner):
-            waiting += reversed(graph.after(inner))
-        else:
-            found.append(graph.nodes[id])
-    return found
-
-
-def _is_scalar(node: Node, names: tuple[str, ...]) -> bool:
-    """Whether it has one of those names, and yields one number or a stack of terms."""
-    name = str(node.name)
-    return name.startswith(names) and (math.prod(node.shape) == 1 or name.startswith("Stack"))
-
-
-def _row(term: Node, site: Row, carries: bool) -> Row:
-    text = (site.get("source") or "")[site.get("first_column") : site.get("end_column")].strip()
-    return {
-        "id": term.id,
-        "term": text or term.name,
-        "file": site.get("file"),
-        "line": site.get("line"),
-        "value": math.nan if term.has_nan else math.inf if term.has_inf else term.min,
-        "carries": carries,
-    }
+def _row(term: Term, carries: bool) -> Row:
+    row = {**term._asdict(), "term": term.text, "carries": carries}
+    return row | library_columns(row)
 
 
 def _text(rows: list[Row], step: int, where: str | None) -> str:
@@ -109,7 +62,7 @@ def _text(rows: list[Row], step: int, where: str | None) -> str:
     table = [
         {
             "term": _shortened(row["term"]),
-            "location": location(row["file"], row["line"]),
+            "location": str(innermost_line(row)),
             "value": None if row["value"] is None else number(row["value"] + 0.0),  # no -0
             "bad": "<--" if row["carries"] else None,
         }

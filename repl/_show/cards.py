@@ -3,7 +3,7 @@
 import math
 
 from nandbg._base.text import cell_text, number, plural, short_path
-from nandbg._diagnosis.text import underlined
+from nandbg._diagnosis.text import in_library, underlined
 from nandbg._format.sql import Row
 from nandbg.repl._show.wording import non_finite_words, on_rank
 
@@ -66,7 +66,7 @@ def _excerpt(row: Row) -> list[str]:
     if not row["file"]:
         return []
     place, code, _ = underlined(row["file"], row["line"], (row["source"] or "").strip(), 0, 0)
-    return [place, code] if row["source"] else [place]
+    return [place, *([code] if row["source"] else []), *in_library(row)]
 
 
 def _one_line(text: str) -> str:

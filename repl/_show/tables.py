@@ -2,10 +2,12 @@
 
 import shutil
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.cells import cell_len
 
+from nandbg._base.places import innermost_line
 from nandbg._base.text import location, paragraph, short_path
 from nandbg._format.sql import Row, Rows
 from nandbg._render.rows import as_table
@@ -24,8 +26,8 @@ def ops_table(rows: Rows, named: Sequence[str] = ()) -> str:
     order = "position id step rank phase op node module location holds shape min max"
     shown = ["position", "id", "step", "phase", "op", "location", "holds", *_rank(rows)]
     shown += [name for name in named if name not in ("file", "line")]
-    optional = ["node", "max", "min", "module", "shape"]
-    return fitted(list(map(cells, rows.dicts())), order.split(), shown, optional)
+    optional = ["node", "max", "min", "shape"]
+    return by_module(list(map(cells, rows.dicts())), order.split(), shown, optional)
 
 
 def gradients_table(rows: Rows, named: Sequence[str] = ()) -> str:
@@ -70,11 +72,20 @@ def graph_tree(rows: Rows) -> str:
 
 def path_table(rows: Rows) -> str:
     def cells(hop: Row) -> Row:
-        return {**hop, "location": _location(hop), "link": "inferred" if hop["inferred"] else None}
+        library = hop["library_file"] and location(hop["library_file"], hop["library_line"])
+        # `why` names an update by its call. Elsewhere the line says more.
+        call = hop["via"] if hop["phase"] == "optimizer" else None
+        link = "inferred" if hop["inferred"] else None
+        return {
+            **hop,
+            "location": library or _location(hop),
+            "in": hop["node"] or call,
+            "link": link,
+        }
 
-    order = ["id", "step", "rank", "phase", "op", "node", "location", "link"]
-    shown = ["id", "step", "phase", "op", "location", "link", *_rank(rows)]
-    return fitted(list(map(cells, rows.dicts())), order, shown, ["node", "module"])
+    order = ["id", "step", "rank", "phase", "op", "in", "location", "link"]
+    shown = ["id", "step", "phase", "op", "in", "location", "link", *_rank(rows)]
+    return fitted(list(map(cells, rows.dicts())), order, shown, ["module"])
 
 
 def dismissed_list(rows: Rows) -> str:
@@ -122,7 +133,7 @@ def history_table(ranges: list[Row]) -> str:
 
 
 def _location(row: Row) -> str | None:
-    return location(row["file"], row["line"]) if row["file"] else None
+    return str(innermost_line(row)) if row["file"] else None
 
 
 def _rank(rows: Rows) -> list[str]:
@@ -134,18 +145,46 @@ def plain_table(rows: list[Row], columns: str) -> str:
     return fitted(rows, columns.split(), columns.split(), [])
 
 
+def by_module(rows: list[Row], order: list[str], shown: list[str], optional: list[str]) -> str:
+    """As `fitted`, with the `module` of each row that its `location` does not tell apart.
+
+    Where there is no room for both, the module takes the place of the line.
+    """
+    modules: dict[str, set[str]] = defaultdict(set)
+    for row in rows:
+        modules[row["location"]].update(filter(None, [row["module"]]))
+
+    def needs_it(row: Row) -> bool:
+        return bool(row["module"] and (row.get("library") or len(modules[row["location"]]) > 1))
+
+    if not any(map(needs_it, rows)):
+        return fitted(rows, order, shown, [*optional, "module"])
+    both = [*shown, "module"]
+    if "module" in shown or _fits(fitted(_sample(rows), order, both, [])):
+        return fitted(rows, order, both, optional)
+    rows = [{**row, "location": row["module"]} if needs_it(row) else row for row in rows]
+    return fitted(rows, order, shown, optional)
+
+
 def fitted(rows: list[Row], order: list[str], shown: list[str], optional: list[str]) -> str:
     """The columns in `shown`, and as many optional ones as fit. An empty one is left out."""
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 80
     order = list(dict.fromkeys([*order, *shown, *optional]))
     used = [name for name in order if any(row.get(name) is not None for row in rows)]
-
-    def table(names: list[str], sample: list[Row]) -> str:
-        columns = [name for name in used if name in names]
-        return as_table(Rows(columns, [[row.get(name) for name in columns] for row in sample]))
-
-    sample = rows[:: 1 + len(rows) // _SAMPLE]
     for name in optional:
-        if max(map(cell_len, table([*shown, name], sample).split("\n"))) <= width:
+        if _fits(_table(_sample(rows), used, [*shown, name])):
             shown = [*shown, name]
-    return table(shown, rows)
+    return _table(rows, used, shown)
+
+
+def _sample(rows: list[Row]) -> list[Row]:
+    return rows[:: 1 + len(rows) // _SAMPLE]
+
+
+def _table(rows: list[Row], order: list[str], names: list[str]) -> str:
+    columns = [name for name in order if name in names]
+    return as_table(Rows(columns, [[row.get(name) for name in columns] for row in rows]))
+
+
+def _fits(table: str) -> bool:
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 80
+    return max(map(cell_len, table.split("\n"))) <= width

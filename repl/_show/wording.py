@@ -1,6 +1,7 @@
 """Ops, sites and their values in a few words."""
 
-from nandbg._base.text import location, number
+from nandbg._base.places import innermost_line
+from nandbg._base.text import number
 from nandbg._format.sql import Row
 from nandbg._reading.outputs import Output
 
@@ -8,7 +9,11 @@ from nandbg._reading.outputs import Output
 def op_words(op: Output) -> str:
     """As in "div in LogBackward0 at train.py:23"."""
     name = f"{op.op} in {op.node}" if op.node else op.op
-    return f"{name} at {location(op.file, op.line)}"
+    return f"{name} at {line_of(op)}"
+
+
+def line_of(op: Output) -> str:
+    return str(innermost_line(op._asdict()))
 
 
 def range_words(op: Output) -> str:

@@ -41,7 +41,14 @@ def in_file(name: str) -> str:
 
 def at_location(text: str) -> str:
     file, _, line = text.rpartition(":")
-    return f"{in_file(file)} AND line = {int(line)}"
+    return at_frames(f"{in_file(file)} AND line = {int(line)}")
+
+
+def at_frames(test: str) -> str:
+    """The sites located there. If there are none, as in a library, those that it called."""
+    located = f"SELECT site FROM sites WHERE {test}"
+    called = f"SELECT site FROM stacks WHERE {test}\n      AND NOT EXISTS ({located})"
+    return f"site IN (\n    {located}\n    UNION {called})"
 
 
 def non_finite(subject: Subject, verb: str, kinds: list[str]) -> str:

@@ -113,7 +113,7 @@ def filter_of(subject: Subject, part: Clause) -> Filter | None:
         case "location":
             sql, words = conditions.at_location(value), f"at {value}"
         case "file":
-            sql, words = conditions.in_file(value), f"in file {value}"
+            sql, words = conditions.at_frames(conditions.in_file(value)), f"in file {value}"
         case "line":
             sql, words = f"line = {int(value)}", f"at line {value}"
         case _:

@@ -1,12 +1,14 @@
 """Where a trace keeps each kind of name that a sentence may hold."""
 
+from nandbg._reading.library import PRINTED_LINES
+
 # By the kind's plural: the view, and the name in each of its rows.
 _HOMES = {
     "modules": ("sites", "module"),
     "ops": ("sites", "coalesce(name, op)"),
     "nodes": ("sites", "node"),
-    "files": ("sites", "parse_filename(file)"),
-    "lines": ("sites", "parse_filename(file) || ':' || line"),
+    "files": (PRINTED_LINES, "parse_filename(file)"),
+    "lines": (PRINTED_LINES, "parse_filename(file) || ':' || line"),
     "watched names": ("sites", "CASE WHEN op = 'watch' THEN name END"),
     "parameters": ("gradients", "name"),
     "views": ("information_schema.columns", "CASE WHEN table_schema = 'main' THEN table_name END"),

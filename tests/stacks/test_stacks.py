@@ -91,6 +91,11 @@ def test_stable_baselines(folder, bad):
     expected |= {"name": "reward", "episode": 1, "time_step": 10, "counters": {"timesteps": 209}}
     assert run.origin.items() >= expected.items()
     assert [hop["inferred"] for hop in run.why["path"]].count(True) == 1
+    terms = answer(folder, "query", "loss terms")
+    assert {Path(term["library_file"]).name for term in terms} == {"ppo.py"}
+    for term, name in zip(terms, ("policy_loss", "entropy_loss", "value_loss"), strict=True):
+        assert name in term["term"]
+    assert run.column(f"history of ppo.py:{terms[-1]['library_line']}")
 
 
 @pytest.mark.parametrize("method", ["fork", exhaustive("spawn")])
@@ -107,6 +112,25 @@ def test_hugging_face_trainer(folder):
     run = Stack(folder, "hf_trainer_empty_mask")
     run.assert_expected()
     assert run.column("SELECT global_step FROM steps ORDER BY step") == list(range(12))
+
+
+LLAMA = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+torch.manual_seed(0)
+sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=64, num_attention_heads=2)
+model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=3, **sizes)).half()
+for layer in (model.model.layers[1].mlp.up_proj, model.model.layers[1].mlp.down_proj):
+    layer.weight.data *= 3000
+model(torch.randint(64, (2, 8)))
+"""
+
+
+def test_the_module_of_a_hugging_face_model_that_is_near_its_limit(folder):
+    (folder / "train.py").write_text(LLAMA)
+    nandbg(folder, "run", "train.py")
+    for sentence in ("headroom", "top 3 ops by max in forward where dtype = float16"):
+        assert "model.layers.1.mlp.down_proj" in nandbg(folder, "query", sentence).stdout
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from nandbg._base.text import location, number, plural, printable
+from nandbg._base.places import innermost_line
+from nandbg._base.text import number, plural, printable
 from nandbg._format.sql import Row
 from nandbg._reading.series import Point, Series, Span
 
@@ -129,7 +130,7 @@ def path_graph(path: Sequence[Row], harm: str) -> str:
 
 
 def _stage(hop: Row) -> tuple[object, ...]:
-    return tuple(hop[name] for name in ("process", "step", "phase", "file", "line", "inferred"))
+    return *(hop[name] for name in ("process", "step", "phase", "inferred")), innermost_line(hop)
 
 
 def _box(hops: list[Row]) -> tuple[str, str, bool]:
@@ -139,7 +140,7 @@ def _box(hops: list[Row]) -> tuple[str, str, bool]:
     rank = f", rank {first['rank']}" if first["rank"] else ""
     lines = [
         _short(str(what or first["op"]), 22) + more,
-        _short(location(first["file"], first["line"]), 28),
+        _short(str(innermost_line(first)), 28),
         f"{first['phase']}, step {first['step']}{rank}",
     ]
     return "\n".join(lines), _PHASES.get(first["phase"], "white"), first["inferred"]

@@ -6,13 +6,15 @@ from importlib.resources import files
 import matplotlib
 
 from nandbg import __version__
-from nandbg._base.text import location, plural
+from nandbg._base.places import innermost_line
+from nandbg._base.text import location, plural, short_path
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._diagnosis.dismissed import dismissed
 from nandbg._diagnosis.model import Diagnosis
 from nandbg._diagnosis.text import headline, worst_of
 from nandbg._format.sql import Row, Source
 from nandbg._reading import evidence, series
+from nandbg._reading.library import with_libraries
 from nandbg._reading.series import Series, Span
 from nandbg._render.html import figures
 from nandbg._render.html.listing import annotated_source
@@ -62,7 +64,7 @@ def _sections(source: Source, diagnosis: Diagnosis) -> dict[str, Html | None]:
     harmless, span = dismissed(source).dicts(), series.span_of(source)
     with matplotlib.rc_context(figures.STYLE):  # type: ignore[arg-type]
         return {
-            "The path to the harm": _path(diagnosis),
+            "The path to the harm": _path(source, diagnosis),
             "The value behind it": _culprit(source, diagnosis),
             "Source": annotated_source(source, diagnosis, harmless),
             **_training(source, span, diagnosis),
@@ -73,7 +75,7 @@ def _sections(source: Source, diagnosis: Diagnosis) -> dict[str, Html | None]:
 
 def _findings(diagnosis: Diagnosis) -> Html:
     parts: dict[str, Sequence[object]] = {
-        "Where": [_where(diagnosis.origin)] if diagnosis.origin else [],
+        "Where": _where(diagnosis.origin) if diagnosis.origin else [],
         "What": [diagnosis.explanation] if diagnosis.harm else [],
         "Notes": diagnosis.notes,
         "Warnings": [f"At step {one['step']}, {one['message']}." for one in diagnosis.warnings],
@@ -91,16 +93,21 @@ def _findings(diagnosis: Diagnosis) -> Html:
     )
 
 
-def _where(origin: Row) -> Html:
-    code = tag("code", (origin["source"] or "").strip())
-    return joined([f"{location(origin['file'], origin['line'])}  ", code])
+def _where(origin: Row) -> list[Html]:
+    places = [(location(origin["file"], origin["line"]), origin["source"])]
+    if frame := origin["library"]:
+        place = f"in {frame['function']}, {short_path(frame['file'])}:{frame['line']}"
+        places.append((place, frame["source"]))
+    return [joined([f"{place}  ", tag("code", (text or "").strip())]) for place, text in places]
 
 
-def _path(diagnosis: Diagnosis) -> Html | None:
+def _path(source: Source, diagnosis: Diagnosis) -> Html | None:
     if not diagnosis.path:
         return None
     is_inferred = any(hop["inferred"] for hop in diagnosis.path)
-    graph = figures.path_graph(diagnosis.path, worst_of(diagnosis)["message"])
+    graph = figures.path_graph(
+        with_libraries(source, diagnosis.path), worst_of(diagnosis)["message"]
+    )
     return _figure(graph, "A dashed arrow is inferred." if is_inferred else None)
 
 
@@ -115,7 +122,7 @@ def _culprit(source: Source, diagnosis: Diagnosis) -> Html | None:
         {"drift begins": trend["since"]} if trend["kind"] == "drift" else {}
     )
     how = "It drifted" if trend["kind"] == "drift" else "It changed at once"
-    place = location(site["file"], site["line"])
+    place = innermost_line(site)
     caption = f"The smallest and largest output of {site['op']} at {place}. {how}."
     return _figure(figures.curve(Series("", points), marks), caption) if points else None
 

@@ -177,3 +177,20 @@ def test_a_healthy_run_says_what_to_ask_instead(fixed):
         with pytest.raises(nandbg.Error, match=f"`{sentence} (of|step)"):
             fixed.query(sentence)
     assert not any(column(fixed.query("loss terms"), "carries"))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sample_that_is_being_loaded_has_no_batch(opened, workers):
+    run = opened(f"""
+    class Images(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+        def __getitem__(self, index):
+            return torch.zeros(3, 2) / (1 - index)
+    model = nn.Linear(2, 1)
+    for images in torch.utils.data.DataLoader(Images(), 2, num_workers={workers}):
+        model(images).sum().backward()
+    """)
+    assert "in shape [3, 2]" in repr(run.query("operands"))
+    assert "batch" not in repr(run.query("operands"))
+    assert not any(column(run.query("path"), "library_file"))  # such as multiprocessing's

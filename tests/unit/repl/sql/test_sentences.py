@@ -1,7 +1,7 @@
 """A sentence and the rows that it selects from the trace in query_traces.py."""
 
 import pytest
-from query_traces import RANK_1, Trace
+from query_traces import RANK_1, SCRIPT, Trace
 
 from nandbg.repl._commands import COMMANDS
 from nandbg.repl._language.parser import branches, parse
@@ -143,3 +143,14 @@ def test_history_is_thinned_without_losing_extremes(tmp_path, rows):
     ranges = rows("history of scale", trace.path)
     assert [row["first_step"] for row in ranges] == list(range(0, 60, 3))
     assert [(row["first_step"], row["last_step"]) for row in ranges if row["max"] > 1] == [(30, 32)]
+
+
+def test_a_line_stands_for_what_it_called_only_if_it_ran_nothing_itself(tmp_path, rows):
+    with Trace(tmp_path / "calls.duckdb") as trace:
+        trace.add("frames", id=9, file=SCRIPT, line=30, is_user=True)
+        trace.site(1, "forward", "exp", 10, callers=[2, 9])
+        trace.site(2, "forward", "mul", 20, callers=[9])
+        trace.op(1, 0, 1)
+        trace.op(2, 0, 2)
+    found = {line: rows(f"ops at train.py:{line}", trace.path) for line in (20, 30)}
+    assert {line: [op["id"] for op in ops] for line, ops in found.items()} == {20: [2], 30: [1, 2]}
