@@ -92,7 +92,8 @@ def test_a_birth_inside_gets_its_line_with_dropout_and_when_the_cache_has_older_
         assert [one["outcome"] for one in result.why.replays] == ["fails", "fails"]
         assert "At [" in result.why.explanation
         assert "weights are NaN" in str(result.why).partition("\n")[0]
-        assert "div, in compiled " in str(result.why)
+        assert "div, in compiled model\n" in str(result.why)
+        assert result.why.unwatched == ["single ops inside what torch.compile made of model"]
         assert "_orig_mod" not in str(result.why)
         assert nandbg.open(result.path).capture().replay().outcome == "fails"
 

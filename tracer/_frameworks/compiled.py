@@ -103,7 +103,7 @@ class CompiledRegions:
         self, graph: Any, inputs: Any
     ) -> tuple[list[Tensor], list[Tensor], dict[int, object], object]:
         """A backward graph frees and reuses its inputs as it goes, so none of them may be held."""
-        site, read = self._sites.here(COMPILED_REGION), dense_parts(tensors_in(inputs))
+        site, read = self._sites.here("input"), dense_parts(tensors_in(inputs))
         stand_ins = [one for dense in read for one in self._intake.stand_ins(dense, site)]
         self._scanner.measure_held()
         mutated = dense_parts(tensors_in([inputs[i] for i in private.written_inputs(graph)]))
