@@ -101,3 +101,43 @@ def test_an_output_in_any_memory_order_is_measured_without_a_copy(deferred):
     assert result.stdout == "0\n"
     ends = "SELECT min, max FROM ops WHERE op IN ('neg', 'abs') ORDER BY id"
     assert result.sql(ends) == [[-119, 0], [0, 19]]
+
+
+@pytest.mark.parametrize(
+    ("capture", "between"), [("on", ""), ("off", ""), ("off", "model.bias.sum().backward()")]
+)
+def test_an_operand_is_not_described_by_the_last_write_to_a_part_of_it(deferred, capture, between):
+    body = f"""
+        model = nn.Linear(128, 1)
+        x = torch.randn(256, 128)
+        x[7] = 0
+        {between}
+        model(x / x.norm(dim=-1, keepdim=True)).mean().backward()  # ORIGIN
+    """
+    result = deferred(body, **({"NANDBG_CAPTURE": "off"} if capture == "off" else {}))
+    result.assert_origin(op="div")
+    assert "of shape [128]" not in result.why.explanation
+    assert ("At [7, 0]: 0 / 0" in result.why.explanation) == (capture == "on")
+
+
+@pytest.mark.parametrize("capture", ["on", "off"])
+def test_a_skipped_steps_nan_does_not_stay_on_a_gradient_bucket(deferred, capture):
+    body = """
+        from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+        model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        model = nn.parallel.DistributedDataParallel(model)
+        model.register_comm_hook(None, noop_hook)
+        for step in range(8):
+            y = model(torch.randn(8, 4))
+            loss = (y * (step != 2)).abs().sqrt().mean()
+            loss = loss + (y * (step != 6)).abs().pow(0.3).mean()  # ORIGIN
+            optimizer.zero_grad()
+            loss.backward()
+            if step != 2:
+                optimizer.step()
+    """
+    result = deferred(body, **({"NANDBG_CAPTURE": "off"} if capture == "off" else {}))
+    result.assert_origin(node="PowBackward0")

@@ -4,6 +4,8 @@ Such a label belongs to a whole write, and no operand is kept. Where two births 
 both are kept, and the later one is marked as unsure.
 """
 
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +29,7 @@ from nandbg.tracer._probes.writer import RecordWriter
 from nandbg.tracer._torch.tensors import dtype_name
 
 _FIRST_STATISTIC = 3  # among a batch norm's outputs
+_PARTIAL_WRITES = 2**16  # remembered: about as many as fill a rollout buffer row by row
 
 
 class Exact(NamedTuple):
@@ -51,6 +54,15 @@ class Ancestry:
         self._sites, self._layouts, self._writer = sites, layouts, writer
         self._writes, self._births, self._fates = writes, births, fates
         self._scalars: dict[int, Sequence[float]] = {}  # non-finite arguments, by record
+        self._partial: deque[int] = deque(maxlen=_PARTIAL_WRITES)  # in order
+
+    def note_partial_writes(self, window: Window) -> None:
+        """A completed record no longer says that it describes only a part of its storage."""
+        self._partial.extend(window.partial_writes())
+
+    def _wrote_a_part(self, id: int) -> bool:
+        at = bisect_left(self._partial, id)
+        return at < len(self._partial) and self._partial[at] == id
 
     def note_scalars(self, record: int, scalars: Sequence[float]) -> None:
         self._scalars[record] = scalars
@@ -169,6 +181,8 @@ class Ancestry:
             if POLES.get(str(site.op).rstrip("_")) == position and low == 0 and not is_partial:
                 argument["at"] = [low]
             arguments.append(argument)
+        # An operand's record is of its last write, which may have been to one row of it.
+        is_partial = is_partial or any(map(self._wrote_a_part, inputs[:INLINE_INPUTS]))
         return {**self._form(record), "arguments": arguments, "partial": is_partial}
 
     def _form(self, record: np.void) -> BirthDetails:

@@ -144,6 +144,7 @@ class Backlog:
             self._is_settling = False
 
     def _follow(self, window: Window, waiting: deque[_Waiting]) -> None:
+        self._ancestry.note_partial_writes(window)
         suspects = self._ancestry.unexplained(window)
         examination = self._examine(window, suspects) if suspects else None
         notable = [*window.non_finite(), *(examination.records if examination else ())]

@@ -84,6 +84,9 @@ class Window:
     def non_finite(self) -> list[int]:
         return self._ids(self._was_pending & (self.records["flags"] != 0))
 
+    def partial_writes(self) -> list[int]:
+        return self._ids(self._was_pending & (self._as_queued["left_in_place"] != 0))
+
     def touching(self, tainted: list[int]) -> list[int]:
         """The other outputs that may have read one of these writes, or left part of it in place.
 
