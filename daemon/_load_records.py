@@ -111,6 +111,8 @@ def _steps(rows: Records, ids: Ids) -> Columns:
         "id": ids,
         "site_id": rows["site"],
         **{name: rows[name] for name in ("step", "loss", "learning_rate", "time", *COUNTERS)},
+        "optimizer_id": rows["optimizer"],
+        "optimizer_step": rows["optimizer_step"],
         "skipped": _flag(rows, records.SKIPPED),
         "_has_loss": _flag(rows, records.HAS_LOSS),
         "_has_rate": _flag(rows, records.HAS_LEARNING_RATE),
@@ -127,6 +129,7 @@ _NORMS |= {f"{m}_{count}": f"nullif({m}_{count}, {SOME})" for m in _MOMENTS for 
 _STEP = {
     "loss": _or_nan("loss", "_has_loss"),
     "learning_rate": _or_nan("learning_rate", "_has_rate"),
+    "optimizer_step": "CASE WHEN records.optimizer_id > 0 THEN optimizer_step END",
     "time": "make_timestamp((time * 1e6)::BIGINT)",
 }
 # The table, the record's layout, its columns, and SQL for the columns that need some.

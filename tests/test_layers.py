@@ -12,8 +12,18 @@ from programs import ROOT
 ROOMS = {
     "nandbg": ["_base", "_format", "_store", "_reading", "_diagnosis", "_render", "_replay"],
     "tracer": [
-        *("_compat", "_torch", "_journal", "_measure", "_probes", "_lineage", "_capture"),
-        *("_harm", "_hooks", "_frameworks", "_types", "_assembly", "_session", "_api", "__init__"),
+        *("_compat", "_torch", "_journal", "_measure", "_probes", "_lineage", "_inquiry"),
+        *(
+            "_capture",
+            "_harm",
+            "_hooks",
+            "_frameworks",
+            "_types",
+            "_assembly",
+            "_session",
+            "_api",
+            "__init__",
+        ),
     ],
     "repl": [
         *("_language", "_sql", "_show", "_context", "_answers"),

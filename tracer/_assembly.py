@@ -26,6 +26,7 @@ from nandbg.tracer._harm.findings import Findings
 from nandbg.tracer._harm.graph_watch import GraphWatch
 from nandbg.tracer._harm.losses import Losses
 from nandbg.tracer._harm.meter import Meter
+from nandbg.tracer._harm.optimizers import Optimizers
 from nandbg.tracer._harm.outcomes import Outcomes
 from nandbg.tracer._harm.parameters import ParameterWatch
 from nandbg.tracer._harm.readings import Gauge
@@ -40,9 +41,13 @@ from nandbg.tracer._hooks.conversions import ConversionHooks
 from nandbg.tracer._hooks.endings import EndingHooks
 from nandbg.tracer._hooks.graphs import GraphHooks
 from nandbg.tracer._hooks.jit import JitHooks
+from nandbg.tracer._hooks.loaders import LoaderHooks
 from nandbg.tracer._hooks.signals import SignalHooks
+from nandbg.tracer._hooks.sources import SourceHooks
 from nandbg.tracer._hooks.training import TrainingHooks
 from nandbg.tracer._hooks.watch import Watcher
+from nandbg.tracer._inquiry.inquirer import Inquirer
+from nandbg.tracer._inquiry.settings import Settings
 from nandbg.tracer._journal.frames import Frames
 from nandbg.tracer._journal.journal import Journal
 from nandbg.tracer._journal.layouts import Layouts
@@ -58,6 +63,7 @@ from nandbg.tracer._lineage.intake import Intake
 from nandbg.tracer._lineage.labels import Label
 from nandbg.tracer._lineage.ledger import Ledger
 from nandbg.tracer._lineage.outside.environment import EnvironmentBirths
+from nandbg.tracer._lineage.outside.errors import Errors
 from nandbg.tracer._lineage.outside.escapes import Escapes
 from nandbg.tracer._lineage.outside.handoffs import Handoffs
 from nandbg.tracer._lineage.outside.outgoing import Outgoing
@@ -121,7 +127,8 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
     ledger, escapes, writes = Ledger(journal), Escapes(clock, routines), Writes()
     loans = Loans(sites, escapes, routines)
     taints = Taints(storages, scanner, routines, loans)
-    births = Births(sites, storages, writer, clock, ledger, escapes, Snapshots(scanner), routines)
+    errors, snapshots = Errors(sites, clock), Snapshots(scanner)
+    births = Births(sites, storages, writer, clock, ledger, escapes, snapshots, routines, errors)
     reader = Reader(storages, writer, scanner, taints, writes, births, routines)
 
     # Judging them.
@@ -176,6 +183,7 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
     log = StepLog(writer, graph, clock, counters)
     early_warning = EarlyWarning(sites, layouts, writer, clock, calm, findings)
     meter = Meter(journal, sites, interceptor.costs)
+    settings = Settings(storages, writer)
     steps = Steps(
         switch,
         sites,
@@ -190,6 +198,7 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
         meter,
         keeper,
         Waits(sites, writer, backlog),
+        Optimizers(journal, names, clock, settings),
     )
     graph_watch = GraphWatch(sites, names, gauge, damage, findings)
 
@@ -198,7 +207,8 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
     lines = Lines(sites, frames, graphs)
     refiner = Refiner(storages, writer, clock, taints, reader, recorder)
     known = Compiled(graphs, lines, refiner)
-    captures = Captures(journal, sites, names, writer, scanner, tape, keeper, known)
+    inquirer = Inquirer(sites, names, writer, reader, tape, settings)
+    captures = Captures(journal, sites, names, writer, scanner, tape, keeper, known, inquirer)
 
     def replay() -> None:
         was_hidden = interceptor.hide_thread(True)
@@ -214,10 +224,12 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
     # Attaching to torch, Python and the frameworks.
     endings = EndingHooks(switch, backlog, exits, response)
     compiled = CompiledRegions(switch, interceptor, sites, scanner, intake, tape, known, patches)
-    in_environments = EnvironmentBirths(sites, scanner, clock, births, escapes, handoffs)
+    in_environments = EnvironmentBirths(journal, sites, scanner, clock, births, escapes, handoffs)
     TrainingHooks(switch, graph, steps, response).install(patches)
     ConversionHooks(switch, outgoing).install(patches)
     GraphHooks(switch, scanner, backlog, findings, graph_watch, response).install(patches)
+    LoaderHooks(switch).install(patches)
+    SourceHooks(switch, sites, settings, errors).install(patches)
     JitHooks(interceptor).install(patches)
     SignalHooks(switch, interceptor).install(patches)
     endings.install(patches)

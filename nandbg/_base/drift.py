@@ -155,6 +155,13 @@ def start_of_drift(excursion: Excursion) -> int | None:
     return _beyond_from(distances[:-1], max(early) + whole_way / 10)
 
 
+def start_of_growth(sizes: list[float]) -> int | None:
+    """The index from which a size has stayed over twice its early one. None if it has not."""
+    if not sizes or not 0 < (bound := 2 * median(_early(sizes))) < sizes[-1]:
+        return None
+    return _beyond_from(sizes, bound)
+
+
 def departure(ranges: Sequence[Range]) -> Departure | None:
     """When it went ten times beyond what its first tenth held, never to come back."""
     sizes, lows = [one.size for one in ranges], [one.min for one in ranges]

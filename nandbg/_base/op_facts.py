@@ -24,6 +24,13 @@ STEEP_AT_ZERO = LOGS | ROOTS
 POLES = {op: DIVISORS[op] for op in ("div", "addcdiv", "reciprocal")}
 POLES |= dict.fromkeys(STEEP_AT_ZERO, 0)
 
+EXPONENTIALS = names("exp exp2 expm1 cosh sinh")
+# A large operand gives exactly the end of their range.
+SATURATING = EXPONENTIALS | names("sigmoid tanh softmax softplus erf erfc")
+AT_THE_EDGE = names("acos asin acosh atanh")  # their domain ends at 1
+SPREADS = names("std var std_mean var_mean")
+CASTS = names("to_copy copy to")
+
 # They often make NaN or Inf of finite operands.
 OFTEN_GIVE_BIRTH = names("div reciprocal log log1p log2 sqrt rsqrt exp pow std var acos atanh")
 # Run in place, they overwrite the one operand that would explain their birth.

@@ -15,6 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("step", nargs="?", metavar="FILE.step", help="default: the run's")
     parser.add_argument("--dtype", help="compute in float16, bfloat16, float32 or float64")
     parser.add_argument("--device", help="such as cpu or cuda:0 (default: as recorded, else cpu)")
+    parser.add_argument(
+        "--without-sample", type=int, metavar="INDEX", help="put another sample in its place"
+    )
     add_run(parser)
     add_format(parser)
 
@@ -28,7 +31,7 @@ def main(options: Namespace) -> int:
     else:
         with open_run(options) as source:
             _, step = step_of(source)
-    result = replay(step, options.dtype, options.device)
+    result = replay(step, options.dtype, options.device, options.without_sample)
     if options.format == "json":
         print(as_json(result.to_dict()))
     else:

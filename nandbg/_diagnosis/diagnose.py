@@ -3,8 +3,12 @@
 from dataclasses import replace
 
 from nandbg._base.op_facts import names
+from nandbg._base.places import innermost_line
 from nandbg._base.text import plural
 from nandbg._diagnosis import public
+from nandbg._diagnosis.cause.arrivals import on_numpy_on_the_way
+from nandbg._diagnosis.cause.search import cause_of_birth
+from nandbg._diagnosis.cause.verdict import Blame, link
 from nandbg._diagnosis.crossings import Crossings
 from nandbg._diagnosis.explanation import what_happened
 from nandbg._diagnosis.facts import Facts
@@ -21,14 +25,17 @@ from nandbg._diagnosis.reasons import FIND_THE_COMPILED_LINE, Reason, reason_for
 from nandbg._diagnosis.story import consequences, story_of
 from nandbg._diagnosis.tested import with_replay
 from nandbg._diagnosis.trend import trend_behind
-from nandbg._format.evidence import REPLAYED
+from nandbg._format.evidence import REPLAYED, Provenance
+from nandbg._format.inquiry import Inquiry
 from nandbg._format.sql import Row, Source
-from nandbg._reading import births, evidence, numbering, watched
+from nandbg._reading import births, evidence, inquiries, numbering, pasts, watched
 from nandbg._reading.endings import ending_of
 from nandbg._reading.evidence import Cause, Hop, Incident, SiteFate
 from nandbg._reading.verdict import status_of, trials_of
 
 _SELECTING = names("where index masked_select masked_fill masked_fill_ nan_to_num")
+# The code at the origin is unsound in itself, whatever brought it to light.
+_IDIOMS = ("softmax-without-maximum", "all-targets-ignored", "impossible-alignment")
 
 
 def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnosis:
@@ -41,7 +48,8 @@ def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnos
     status, ending = status_of(source), ending_of(source)
     if story:
         replay = evidence.replay_of(source, story[0]["id"])
-        diagnosis = with_replay(_of_harm(source, crossings, story), replay)
+        inquiry = inquiries.inquiry_of(source, story[0]["id"])
+        diagnosis = with_replay(_of_harm(source, crossings, story, inquiry), replay, inquiry)
         remarks = [on_the_others(incidents, story[0]), status.doubt]
     else:
         diagnosis = Diagnosis(
@@ -60,37 +68,56 @@ def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnos
     )
 
 
-def _of_harm(source: Source, crossings: Crossings, story: list[Incident]) -> Diagnosis:
+def _of_harm(
+    source: Source, crossings: Crossings, story: list[Incident], inquiry: Inquiry
+) -> Diagnosis:
     causes, first = crossings.causes(story), story[0]
     if not causes[first["id"]]:
         explanation = "The trace does not show where the value came from."
         return Diagnosis("harmed", harm=public.harm(first), explanation=explanation)
     origin, *others = causes[first["id"]]
     incidents, path = consequences(story, causes, origin)
-    facts = Facts(origin, others, dropped_by(source, origin, first))
+    made_of = pasts.ops_of(source, origin.birth["input_ids"])
+    read_by = pasts.ops_after(source, origin.birth["id"])
+    facts = Facts(origin, others, dropped_by(source, origin, first), made_of, read_by)
     reason, trend = reason_for(facts), trend_behind(source, origin)
+    blame = cause_of_birth(source, facts, f"{reason.what}.", first["process"], inquiry)
     counters = origin.birth["details"].get("counters") or counters_at(
         source, numbering.process_in(origin.birth["id"]), origin.birth["step"], incidents
     )
     notes = [*notes_on(source, facts, incidents, path), on_another_birth(story, causes, origin)]
+    notes.append(on_numpy_on_the_way(facts))
     return Diagnosis(
         "harmed",
         origin={**public.origin(origin), "counters": counters},
         harm=public.harm(first),
         path=[public.hop(hop) for hop in path],
         explanation=what_happened(facts, reason, first),
-        fixes=_fixes(facts, reason, path, trend, first),
+        fixes=_fixes(facts, reason, blame, path, trend, first),
         reason=reason.code,
         trend=trend,
         notes=list(filter(None, notes)),
         incidents=[public.harm(one) for one in incidents],
+        cause=blame.row(),
+        chain=_chain(blame, origin, reason),
+        samples=blame.samples,
     )
 
 
+def _chain(blame: Blame, origin: Cause, reason: Reason) -> list[Row]:
+    first = link(blame.kind, blame.site, blame.step, blame.name, blame.message)
+    last = link("origin", origin.site, origin.birth["step"], None, f"{reason.what}.")
+    return [last] if blame.kind == "origin" else [first, *blame.links, last]
+
+
 def _fixes(
-    facts: Facts, reason: Reason, path: list[Hop], trend: Row | None, first: Incident
+    facts: Facts, reason: Reason, blame: Blame, path: list[Hop], trend: Row | None, first: Incident
 ) -> list[str]:
-    fixes = [reason.fix]
+    fixes, site = [*filter(None, [blame.fix]), reason.fix], facts.cause.site
+    if blame.fix and blame.is_hidden_by_a_clamp and reason.code not in _IDIOMS:
+        is_computed = facts.provenance is Provenance.COMPUTED
+        hidden = f"A guard at {innermost_line(site)} would only hide it."
+        return [blame.fix, hidden] if is_computed else [blame.fix]
     if first["details"].get("is_uncleared"):
         fixes.insert(0, "Call zero_grad() on the path that skips an update, too.")
     if (later := facts.first_nan()) and (then := reason_for(later)).code == "fully-masked-row":
@@ -99,7 +126,6 @@ def _fixes(
         fixes.append("Mask before the arithmetic, not after it: backward visits every element.")
     if trend and trend["kind"] == "drift":
         fixes.append("Look for what drives the drift, too.")
-    site = facts.cause.site
     if site["region"] and reason.code != "inside-compiled" and site["name"] != REPLAYED:
         fixes.append(FIND_THE_COMPILED_LINE)
     return fixes
@@ -114,7 +140,7 @@ def dropped_by(source: Source, origin: Cause, incident: Incident) -> SiteFate | 
     if origin.site["phase"] == "backward":
         sites = births.bad_forward_sites(source, origin.birth["id"])
     fates = evidence.fates(source, sites)
-    dropping = (f for f in fates if f["fate"] == "absorbed" and f["phase"] == "forward")
+    dropping = (f for f in fates if f["fate"] == "absorbed" and f["is_differentiated"])
     return next((fate for fate in dropping if fate["op"] in _SELECTING), None)
 
 

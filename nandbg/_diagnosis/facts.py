@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nandbg._base.op_facts import DIVISORS, LIMITS, family_of, names
+from nandbg._base.op_facts import CASTS, DIVISORS, LIMITS, family_of
 from nandbg._base.text import location, number
 from nandbg._format.evidence import Argument, BirthDetails, Phase, Provenance
 from nandbg._reading.evidence import Cause, Hop, SiteFate
 
-CASTS = names("to_copy copy to")
 _INFIX = {"div": "/", "mul": "*", "add": "+", "sub": "-", "pow": "**"}
 _MAX_TERMS = 4  # addcdiv has as many; a longer call is no easier to read than its ranges
 _DEFAULTS = {"alpha": 1}
@@ -23,6 +22,8 @@ class Facts:
     cause: Cause
     others: Sequence[Cause]  # the other births that reached the harm
     dropped_by: SiteFate | None  # the forward op that discarded this line's non-finite results
+    made_of: Sequence[str | None] = ()  # the op behind each operand
+    read_by: Sequence[str] = ()  # the forward ops just after it
 
     @property
     def details(self) -> BirthDetails:
@@ -50,9 +51,7 @@ class Facts:
 
     @property
     def moment(self) -> str:
-        if "episode" not in self.details:
-            return ""
-        return f", at time step {self.details['time_step']} of episode {self.details['episode']}"
+        return moment_of(self.details)
 
     @property
     def provenance(self) -> Provenance:
@@ -76,6 +75,25 @@ class Facts:
             return self.dtype
         digits = 5 if self.dtype == "float16" else 3  # its limit is known by all five
         return f"{self.dtype} (largest value {number(LIMITS[self.dtype].largest, digits)})"
+
+    @property
+    def epsilon(self) -> str:
+        """One that its dtype can add to 0, and divide by."""
+        return "1e-4" if self.dtype == "float16" else "1e-8"
+
+    @property
+    def margin(self) -> str:
+        """One that its dtype can take from 1."""
+        return {"float16": "1e-3", "bfloat16": "1e-2"}.get(self.dtype, "1e-6")
+
+    @property
+    def exponent(self) -> int:
+        """One whose exp its dtype can hold."""
+        return 10 if self.dtype == "float16" else 20
+
+    @property
+    def allocator(self) -> str:
+        return "empty" if "empty" in self.op else self.op
 
     @property
     def arguments(self) -> list[Argument]:
@@ -175,6 +193,15 @@ class Facts:
             return f"{terms[0]} + {terms[3]} * {terms[1]} / {terms[2]} = {result}"
         name = self.dtype if self.op in CASTS else self.op
         return f"{name}({', '.join(terms)}) = {result}"
+
+
+def moment_of(details: BirthDetails) -> str:
+    """Where and when an environment gave a value, to follow the name of the part."""
+    if "episode" not in details:
+        return ""
+    key = f" {details['key']!r}" if "key" in details else ""
+    which = f" of environment {details['environment']}" if "environment" in details else ""
+    return f"{key}, at time step {details['time_step']} of episode {details['episode']}{which}"
 
 
 def _as_float(value: object) -> float | None:

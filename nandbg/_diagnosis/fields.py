@@ -26,3 +26,6 @@ class DiagnosisFields:
     tested: str | None = None
     replays: list[Row] = field(default_factory=list)
     capture: str | None = None
+    cause: Row | None = None
+    chain: list[Row] = field(default_factory=list)
+    samples: list[Row] = field(default_factory=list)

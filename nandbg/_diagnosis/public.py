@@ -25,7 +25,7 @@ def origin(cause: Cause) -> Row:
 
 
 def hop(hop: Hop) -> Row:
-    return _picked(hop, "id", "step", *_PLACE, "inferred")
+    return _picked(hop, "id", "step", *_PLACE, "inferred", "library")
 
 
 def harm(incident: Incident) -> Row:

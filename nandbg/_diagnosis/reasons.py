@@ -10,9 +10,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nandbg._base.op_facts import LOGS, names
+from nandbg._base.op_facts import AT_THE_EDGE, CASTS, EXPONENTIALS, LOGS, names
 from nandbg._diagnosis import checks
-from nandbg._diagnosis.facts import CASTS, Facts
+from nandbg._diagnosis.facts import Facts
 from nandbg._format.evidence import COMPILED_REGION, Provenance
 
 
@@ -33,7 +33,7 @@ _VALUES_FROM_OUTSIDE = (
     Reason(
         "uninitialised",
         lambda f: f.provenance is Provenance.UNINITIALISED,
-        "Memory from torch.{f.op} held {f.kind}, and no torch op had written over it",
+        "Memory from torch.{f.allocator} held {f.kind}, and no torch op had written over it",
         "Initialise it, with torch.zeros or an nn.init function.",
     ),
     Reason(
@@ -85,6 +85,13 @@ _VALUES_FROM_OUTSIDE = (
         "to the range that it was written for.",
     ),
     Reason(
+        "nan-padding",
+        checks.is_nan_padding,
+        "A tensor was padded or filled with NaN, which no mask on scores or weights removes: 0*NaN "
+        "is NaN",
+        "Pad with 0, or set the padded places to 0 before any arithmetic, as with x.nan_to_num().",
+    ),
+    Reason(
         "non-finite-scalar",
         lambda f: f.provenance is Provenance.SCALAR,
         "{f.op} was given a Python number that was not finite ({f.bad_scalar})",
@@ -93,6 +100,13 @@ _VALUES_FROM_OUTSIDE = (
 )
 
 _IN_BACKWARD = (
+    Reason(
+        "masked-product",
+        checks.is_a_masked_product,
+        "The backward of a product multiplied a zero gradient by {f.infinity}. Selecting from the "
+        "result afterwards hides that from the loss, but not from backward",
+        "Replace the infinite elements before the product, as in logp.masked_fill(illegal, 0).",
+    ),
     Reason(
         "where-gradient-trap",
         lambda f: f.phase == "backward" and f.dropped_by and f.dropped_by["op"] == "where",
@@ -107,13 +121,13 @@ _IN_BACKWARD = (
         "The input of log was exactly 0, and the backward of log divides the gradient by it, even "
         "where the gradient is 0",
         "Take log_softmax of the logits instead of the log of probabilities, or use "
-        "x.clamp(min=1e-8).log().",
+        "x.clamp(min={f.epsilon}).log().",
     ),
     Reason(
         "infinite-slope",
         lambda f: checks.is_slope_at_zero(f, checks.TAKE_A_ROOT),
         "{f.forward_op} has an infinite slope at 0, so its backward divided by zero",
-        "Keep its input above 0, as in (x + 1e-8).sqrt(), or use torch.linalg.vector_norm, whose "
+        "Keep its input above 0, as in (x + {f.epsilon}).sqrt(), or use torch.linalg.vector_norm, whose "
         "gradient at 0 is 0.",
     ),
     Reason(
@@ -121,21 +135,21 @@ _IN_BACKWARD = (
         lambda f: checks.is_slope_at_zero(f, names("pow")),
         "A fractional power has an infinite derivative at 0: the first if it is below 1, and a "
         "higher one otherwise",
-        "Keep the base above 0, as in (x + 1e-8) ** p.",
+        "Keep the base above 0, as in (x + {f.epsilon}) ** p.",
     ),
     Reason(
         "no-slope-at-origin",
         lambda f: checks.is_slope_at_zero(f, checks.LENGTHS),
         "{f.forward_op} has no derivative where all its inputs are 0, so its backward divided by "
         "zero",
-        "Keep the point off the origin: write it as (x.square().sum(-1) + 1e-12).sqrt(), or mask "
+        "Keep the point off the origin: write it as (x.square().sum(-1) + {f.epsilon}).sqrt(), or mask "
         "those rows out before this line.",
     ),
     Reason(
         "slope-at-edge",
-        lambda f: checks.is_slope_at_zero(f, checks.AT_THE_EDGE),
+        lambda f: checks.is_slope_at_zero(f, AT_THE_EDGE),
         "{f.forward_op} has an infinite slope at the edge of its domain",
-        "Clamp its input a little inside, as in x.clamp(-1 + 1e-6, 1 - 1e-6).",
+        "Clamp its input a little inside, as in x.clamp(-1 + {f.margin}, 1 - {f.margin}).",
     ),
     Reason(
         "repeated-eigenvalues",
@@ -205,13 +219,13 @@ _DIVISIONS = (
         "zero-over-zero",
         lambda f: f.is_nan and (f.divisor == 0 or (f.op == "div" and f.were_finite)),
         "A division computed 0/0",
-        "Keep the divisor away from 0, as in x / (d + 1e-8) or x / d.clamp(min=1e-8).",
+        "Keep the divisor away from 0, as in x / (d + {f.epsilon}) or x / d.clamp(min={f.epsilon}).",
     ),
     Reason(
         "division-by-zero",
         lambda f: f.divisor == 0,
         "A number was divided by zero",
-        "Keep the divisor away from 0, as in d.clamp(min=1e-8), or treat that case separately.",
+        "Keep the divisor away from 0, as in d.clamp(min={f.epsilon}), or treat that case separately.",
     ),
     Reason(
         "inf-over-inf",
@@ -229,7 +243,7 @@ _DIVISIONS = (
         "tiny-divisor",
         checks.has_tiny_divisor,
         "A division by a tiny number (about {f.divisor:.0e}) overflowed {f.dtype}",
-        "Bound the divisor from below, as in d.clamp(min=1e-6). Backward divides by its square.",
+        "Bound the divisor from below, as in d.clamp(min={f.margin}). Backward divides by its square.",
     ),
 )
 
@@ -242,6 +256,14 @@ _OTHER_ARITHMETIC = (
         "x.masked_fill(mask, 0).",
     ),
     Reason(
+        "forbidden-choice",
+        checks.is_a_forbidden_choice,
+        "An action or a label was one that its mask forbids, so its log-probability is "
+        "{f.infinity}, and inf - inf was computed",
+        "Choose only among the legal actions, and store each one's mask with it. A finite fill "
+        "would only hide the fault.",
+    ),
+    Reason(
         "inf-minus-inf",
         lambda f: f.op in ("add", "sub", "rsub") and f.is_nan and f.read_inf,
         "inf - inf was computed, with {f.infinity}",
@@ -251,7 +273,7 @@ _OTHER_ARITHMETIC = (
         "log-of-zero",
         lambda f: f.op in LOGS and checks.overflows(f),
         "{f.op} was taken of 0, which gives -inf",
-        "Unless that is meant as a mask, keep its input above 0, as in x.clamp(min=1e-8).log(), or "
+        "Unless that is meant as a mask, keep its input above 0, as in x.clamp(min={f.epsilon}).log(), or "
         "use log_softmax or logsigmoid.",
     ),
     Reason(
@@ -270,7 +292,7 @@ _OTHER_ARITHMETIC = (
         "pole",
         checks.is_at_pole,
         "{f.op} was taken at the edge of its domain, where it is infinite",
-        "Clamp its input a little inside, as in x.clamp(-1 + 1e-6, 1 - 1e-6), or keep the value "
+        "Clamp its input a little inside, as in x.clamp(-1 + {f.margin}, 1 - {f.margin}), or keep the value "
         "from before it was squashed.",
     ),
     Reason(
@@ -287,10 +309,16 @@ _OTHER_ARITHMETIC = (
         "Keep it in the wider dtype, or clamp it first. For a mask, use torch.finfo(dtype).min.",
     ),
     Reason(
+        "softmax-without-maximum",
+        checks.is_a_bare_softmax,
+        "exp of a raw score overflowed {f.limit}, in a softmax or a log-sum-exp that is written out",
+        "Subtract the maximum of each row or segment first, or use torch.softmax or torch.logsumexp.",
+    ),
+    Reason(
         "exp-overflow",
-        lambda f: f.op in checks.EXPONENTIALS and checks.overflows(f),
+        lambda f: f.op in EXPONENTIALS and checks.overflows(f),
         "{f.op} of a large number overflowed {f.limit}",
-        "Bound the exponent, as in x.clamp(max=20).exp(), or use a stable form such as sigmoid, "
+        "Bound the exponent, as in x.clamp(max={f.exponent}).exp(), or use a stable form such as sigmoid, "
         "softplus or logsumexp.",
     ),
     Reason(

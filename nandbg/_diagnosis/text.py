@@ -42,7 +42,8 @@ _ROLES = {
 
 def report(diagnosis: DiagnosisFields) -> str:
     sections = [line for label, texts in _sections(diagnosis) for line in _section(label, texts)]
-    return printable("\n\n".join(filter(None, [in_brief(diagnosis), "\n".join(sections)])))
+    start = _with_the_cause(diagnosis) if _lies_upstream(diagnosis) else in_brief(diagnosis)
+    return printable("\n\n".join(filter(None, [start, "\n".join(sections)])))
 
 
 def in_brief(diagnosis: DiagnosisFields) -> str:
@@ -51,6 +52,32 @@ def in_brief(diagnosis: DiagnosisFields) -> str:
     if origin:
         blocks.append("\n".join([snippet(origin), *in_library(origin)]))
     return printable("\n\n".join(blocks))
+
+
+def _lies_upstream(diagnosis: DiagnosisFields) -> bool:
+    """Whether the cause is on another line than the origin."""
+    cause, origin = diagnosis.cause, diagnosis.origin
+    return bool(
+        cause and origin and cause["file"] and innermost_line(cause) != innermost_line(origin)
+    )
+
+
+def _with_the_cause(diagnosis: DiagnosisFields) -> str:
+    cause, origin = diagnosis.cause or {}, diagnosis.origin or {}
+    blocks = [
+        [_wrapped(headline(diagnosis))],
+        cause_block(cause),
+        [*_section("origin", [diagnosis.explanation]), snippet(origin), *in_library(origin)],
+    ]
+    return "\n\n".join(map("\n".join, blocks))
+
+
+def cause_block(cause: Row) -> list[str]:
+    lines = _section("cause", [cause["message"]])
+    if not cause["file"]:
+        return lines
+    place, code, _ = underlined(cause["file"], cause["line"], cause["source"] or "", 0, 0)
+    return [*lines, place, *([code] if cause["source"] else []), *in_library(cause)]
 
 
 def worst_of(diagnosis: DiagnosisFields) -> Row:
@@ -99,7 +126,21 @@ def _harm(diagnosis: DiagnosisFields) -> str:
         where = f", on rank {origin['rank']}"
     elif origin.get("role") not in ("main", "trial", None):
         where = f", in {who(origin)}"
-    return f"{trial}{damage}. The cause {born}{when}{where}."
+    if not _has_a_cause_of_its_own(diagnosis):
+        return f"{trial}{damage}. The cause {born}{when}{where}."
+    subject, value = (diagnosis.cause or {})["subject"], "NaN" if origin["kind"] == "nan" else "Inf"
+    if worst["kind"] in ("exception", "exit"):  # its message is a sentence of its own
+        return f"{trial}{damage}. That is because of {subject}. The {value} {born}{when}{where}."
+    return f"{trial}{damage}, because of {subject}. The {value} {born}{when}{where}."
+
+
+def _has_a_cause_of_its_own(diagnosis: DiagnosisFields) -> bool:
+    """Whether there is more to say of the cause than the origin's explanation does."""
+    cause, origin = diagnosis.cause, diagnosis.origin or {}
+    if cause is None or cause["kind"] in ("origin", "compiler"):
+        return False
+    is_the_origin = cause["kind"] in ("input", "environment") and origin.get("phase") == "input"
+    return not is_the_origin
 
 
 def who(row: Mapping[str, Any]) -> str:
@@ -165,8 +206,11 @@ def _op_of(origin: Row) -> str:
 
 def _sections(diagnosis: DiagnosisFields) -> Iterator[tuple[str, list[str]]]:
     if diagnosis.harm is not None:
-        yield "what", [diagnosis.explanation]
-        yield "trend", _trend(diagnosis.trend) if diagnosis.trend else []
+        is_explained = _has_a_cause_of_its_own(diagnosis)
+        if not _lies_upstream(diagnosis):
+            yield "cause", [(diagnosis.cause or {})["message"]] if is_explained else []
+            yield "what", [diagnosis.explanation]
+        yield "trend", _trend(diagnosis.trend) if diagnosis.trend and not is_explained else []
         yield "path", [_path(diagnosis)] if diagnosis.path else []
     yield "note", diagnosis.notes
     if diagnosis.unwatched:
@@ -267,6 +311,10 @@ def _next(diagnosis: DiagnosisFields) -> str:
     origin, trend = diagnosis.origin, diagnosis.trend
     if not (origin and "id" in origin):
         return "run `nandbg why`" if not diagnosis.explanation else "nandbg repl"
+    if diagnosis.capture and len(samples := diagnosis.samples) == 1:
+        index = samples[0]["row" if samples[0]["index"] is None else "index"]
+        if any(str(one["change"]).startswith("without") for one in diagnosis.replays):
+            return f"nandbg replay --without-sample {index}"
     if trend and trend["quantity"] and trend["file"]:
         place = str(innermost_line(trend))
         return f"nandbg repl, then: history of {place if ' ' not in place else repr(place)}"

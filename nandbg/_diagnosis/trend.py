@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 
 from nandbg._base.drift import Excursion, excursions, start_of_drift
-from nandbg._base.text import location
+from nandbg._base.places import innermost_line
 from nandbg._format.evidence import Provenance
 from nandbg._format.sql import Row, Source
 from nandbg._reading import evidence
@@ -48,6 +48,7 @@ def trend_behind(source: Source, origin: Cause) -> Row | None:
         "line": origin.site["line"],
         "since": birth["step"],
         "history": [],
+        "library": origin.site["library"],
     }
 
 
@@ -113,11 +114,12 @@ def _described(source: Source, found: _Suspect) -> Row:
         "line": site["line"],
         "since": steps[last if start is None else start],
         "history": [{"step": steps[index], "value": values[index]} for index in shown],
+        "library": site["library"],
     }
 
 
 def _quantity(site: Site, found: _Suspect) -> str:
-    place, extreme = location(site["file"], site["line"]), found.excursion.extreme
+    place, extreme = innermost_line(site), found.excursion.extreme
     if found.exp_site is not None:
         call = _EXP_CALL.fullmatch(
             (site["source"] or "")[site["first_column"] : site["end_column"]]

@@ -21,6 +21,7 @@ from nandbg._format.evidence import (
     Route,
     WarningCode,
 )
+from nandbg._format.inquiry import Inquiry
 
 Id = Annotated[int, "id"]
 
@@ -101,6 +102,29 @@ class ParameterEvent(Event):
     elements: int
 
 
+@dataclass(frozen=True)
+class OptimizerEvent(Event):
+    """An optimizer, or a series of them for the same parameters."""
+
+    table = "optimizers"
+    id: Id
+    kind: str
+    name: str
+
+
+@dataclass(frozen=True)
+class HyperparametersEvent(Event):
+    """The settings of one of an optimizer's groups, from this step on."""
+
+    table = "hyperparameters"
+    optimizer_id: Id
+    param_group: int
+    step: int
+    site_id: Id
+    parameter_ids: list[Id]  # only in a group's first row
+    details: dict[str, float]
+
+
 # What the diagnosis is made of
 
 
@@ -126,6 +150,25 @@ class ReplayEvent(Event):
     table = "replays"
     incident_id: Id
     details: ReplayDetails
+
+
+@dataclass(frozen=True)
+class InquiryEvent(Event):
+    """What lay behind an incident or a warning, as replays of its step showed."""
+
+    table = "inquiries"
+    finding_id: Id
+    details: Inquiry
+
+
+@dataclass(frozen=True)
+class OutlierEvent(Event):
+    """A finite observation or reward that was far larger than any before it."""
+
+    table = "outliers"
+    site_id: Id
+    step: int
+    details: BirthDetails
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,15 @@ class Receipt(TypedDict):
     dtype: NotRequired[str]
 
 
+class NumPyError(TypedDict):
+    """A warning of NumPy's that one of its functions has made NaN or Inf."""
+
+    site: int  # as its own process numbers them
+    step: int
+    message: str
+    inside: list[str]  # a library's functions, innermost first
+
+
 class BirthDetails(TensorFacts, total=False):
     """What was known at a birth. The tensor's facts are those of the op's output."""
 
@@ -101,9 +110,13 @@ class BirthDetails(TensorFacts, total=False):
     arrival: Receipt
     # Of what an environment returned.
     part: str  # "observation" or "reward"
+    usual: Number  # the largest size before an outlier, which is then the one of its `results`
     episode: int
     time_step: int
+    environment: int  # among those of a vector environment
+    key: str  # in a dict of observations
     counters: Counters
+    after_error: NumPyError  # which may have made the value
     # Of a birth on a device.
     deferred: bool
     after_unmeasured: str  # the place of the first in-place op before it whose output was not seen

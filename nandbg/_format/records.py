@@ -87,8 +87,9 @@ PARAMETER = _record(
 )
 # A counter that the framework lacks is NaN.
 STEP = _record(
-    *(_FLAGS, _unused(2), _SITE, _unused(8), _STEP),
+    *(_FLAGS, _unused(2), _SITE, ("optimizer", "<u4"), _unused(4), _STEP),
     *((name, "<f8") for name in ("loss", "learning_rate", "time", *COUNTERS)),
+    ("optimizer_step", "<i8"),
 )
 SKIPPED, HAS_LOSS, HAS_LEARNING_RATE = 1, 2, 4  # a STEP's flags
 
@@ -97,7 +98,7 @@ pack_value, pack_value_into = _VALUE.pack, _VALUE.pack_into
 pack_pending = struct.Struct("<BBHIIIqI??2x3Q8x4Q").pack
 pack_node = struct.Struct("<BBHIIIqQ32x4Q").pack
 pack_parameter = struct.Struct("<B3xI8xq9d").pack
-pack_step = struct.Struct("<BB2xI8xq7d16x").pack
+pack_step = struct.Struct("<BB2xII4xq7dq8x").pack
 _pack_more = struct.Struct("<BxH8xIq40x4Q").pack
 
 

@@ -58,7 +58,7 @@ CREATE TABLE raw.gradients (
 CREATE TABLE raw.steps (
     id BIGINT, step BIGINT, site_id BIGINT, loss DOUBLE, learning_rate DOUBLE, time TIMESTAMP,
     skipped BOOLEAN, global_step BIGINT, epoch BIGINT, training_iteration BIGINT, timesteps BIGINT,
-    batch BIGINT
+    batch BIGINT, optimizer_id BIGINT, optimizer_step BIGINT
 );
 
 -- What is left of the rows that retention has deleted from raw.ops.
@@ -89,6 +89,11 @@ CREATE TABLE raw.layouts (id BIGINT, shape BIGINT[], dtype VARCHAR, device VARCH
 CREATE TABLE raw.parameters (
     id BIGINT, model VARCHAR, name VARCHAR, shape BIGINT[], dtype VARCHAR, elements BIGINT
 );
+CREATE TABLE raw.optimizers (id BIGINT, kind VARCHAR, name VARCHAR);
+CREATE TABLE raw.hyperparameters (
+    optimizer_id BIGINT, param_group INTEGER, step BIGINT, site_id BIGINT, parameter_ids BIGINT[],
+    details JSON
+);
 
 -- From the evidence ring: what the diagnosis is made of. It stands without the record ring.
 
@@ -102,6 +107,8 @@ CREATE TABLE raw.suspicions (
     message VARCHAR, details JSON
 );
 CREATE TABLE raw.replays (incident_id BIGINT, details JSON);
+CREATE TABLE raw.inquiries (finding_id BIGINT, details JSON);
+CREATE TABLE raw.outliers (site_id BIGINT, step BIGINT, details JSON);
 CREATE TABLE raw.endings (
     site_id BIGINT, step BIGINT, time TIMESTAMP, op VARCHAR, message VARCHAR
 );

@@ -33,6 +33,7 @@ class Step:
 
 STEPS: Sequence[Step] = (  # the first makes format 2 out of format 1
     Step({"unwatched.hides_harm": "what LIKE 'CUDA graphs%'"}),
+    Step(),
 )
 
 _READ_IN_ROWID_ORDER = ("fates",)  # a view has no rowid, so these small tables are copied

@@ -79,10 +79,21 @@ JOIN processes r ON r.process = g.id // 1000000000000;
 
 CREATE OR REPLACE VIEW steps AS
 SELECT t.step, t.loss, t.learning_rate, t.time, t.skipped, s.name AS optimizer, s.file, s.line,
-    t.global_step, t.epoch, t.training_iteration, t.timesteps, s.rank, s.process, s.trial
+    t.global_step, t.epoch, t.training_iteration, t.timesteps, s.rank, s.process, s.trial,
+    o.name AS optimizer_name, t.optimizer_step
 FROM raw.steps t
 LEFT JOIN sites s ON s.site = t.site_id
+LEFT JOIN raw.optimizers o ON o.id = t.optimizer_id
 WHERE raw.is_shown(s.trial);
+
+CREATE OR REPLACE VIEW hyperparameters AS
+SELECT h.step, o.kind AS optimizer, o.name AS optimizer_name, h.param_group,
+    (h.details->>'lr')::DOUBLE AS learning_rate, (h.details->>'momentum')::DOUBLE AS momentum,
+    (h.details->>'beta2')::DOUBLE AS beta2, (h.details->>'eps')::DOUBLE AS eps,
+    (h.details->>'weight_decay')::DOUBLE AS weight_decay, p.rank, p.process, p.trial
+FROM raw.hyperparameters h
+LEFT JOIN raw.optimizers o ON o.id = h.optimizer_id
+JOIN processes p ON p.process = h.optimizer_id // 1000000000000;
 
 CREATE OR REPLACE VIEW watches AS
 SELECT id, step, name, mean, min, max, norm, has_nan, has_inf, nan_count, inf_count, shape, dtype,

@@ -42,7 +42,9 @@ _CAUSES = f"""
     QUALIFY coalesce(c.edition, 0) = max(coalesce(c.edition, 0)) OVER (PARTITION BY c.finding_id)
     ORDER BY b.provenance = '{Provenance.DELIBERATE}', b.created_id, b.id"""
 _FATES = """
-    SELECT f.birth_site_id, f.fate, s.op, s.phase, s.file, s.line
+    SELECT f.birth_site_id, f.fate, s.op, s.phase, s.file, s.line,
+        EXISTS (FROM sites b WHERE (b.forward_op, b.file, b.line) = (s.op, s.file, s.line))
+            AS is_differentiated
     FROM raw.fates f JOIN sites s ON s.site = f.site_id
     WHERE f.birth_site_id IN ({ids}) ORDER BY f.rowid"""
 
@@ -55,6 +57,15 @@ class Who(TypedDict):
     trial: str | None
     host: str | None
     pid: int | None
+
+
+class LibraryFrame(TypedDict):
+    """The library's line that called torch, under a line of the user's."""
+
+    file: str
+    line: int
+    function: str
+    source: str
 
 
 class Place(Who):
@@ -70,15 +81,7 @@ class Place(Who):
     line: int | None
     via: str | None
     region: str | None
-
-
-class LibraryFrame(TypedDict):
-    """The library's line that called torch, under a line of the user's."""
-
-    file: str
-    line: int
-    function: str
-    source: str
+    library: LibraryFrame | None
 
 
 class Site(Place):
@@ -91,7 +94,6 @@ class Site(Place):
     source: str | None
     first_column: int | None
     end_column: int | None
-    library: LibraryFrame | None
 
 
 class Hop(Place):
@@ -150,6 +152,7 @@ class SiteFate(TypedDict):
     phase: Phase
     file: str | None
     line: int | None
+    is_differentiated: bool  # a backward pass has gone through that op
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from nandbg._format.schema import PROCESS_SPAN
 from nandbg._format.sql import Source
 
 _NODES = """
@@ -53,3 +54,11 @@ class Graph:
 def graph_at(source: Source, process: int, step: int) -> Graph:
     rows = source.sql(_NODES.format(step=step, process=process)).rows
     return Graph([Node(*row) for row in rows])
+
+
+def loss_record(source: Source, process: int, step: int) -> int | None:
+    """The output that the step's last backward pass began at."""
+    statement = f"""
+        SELECT forward_id FROM raw.nodes WHERE step = {step} AND id // {PROCESS_SPAN} = {process}
+        ORDER BY id DESC LIMIT 1"""
+    return next((id for [id] in source.sql(statement).rows), None)

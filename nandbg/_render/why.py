@@ -4,7 +4,6 @@ from nandbg._base.places import library_columns
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._diagnosis.model import Diagnosis
 from nandbg._format.sql import Rows, Source
-from nandbg._reading.library import with_libraries
 from nandbg._render.rows import as_csv, as_json
 
 _ORIGIN = ("step", "phase", "op", "node", "kind", "file", "line", "module", "rank")
@@ -25,5 +24,5 @@ def as_row(diagnosis: Diagnosis) -> Rows:
 
 
 def path(source: Source) -> Rows:
-    hops = with_libraries(source, diagnose(source).path)
+    hops = diagnose(source).path
     return Rows.of(_HOP, [hop | library_columns(hop) for hop in hops])

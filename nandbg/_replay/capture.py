@@ -21,9 +21,12 @@ class Capture:
         return f"<nandbg capture of step {self.step} at {self.path!r}>"
 
     def replay(
-        self, dtype: torch.dtype | str | None = None, device: torch.device | str | None = None
+        self,
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str | None = None,
+        without_sample: int | None = None,
     ) -> Replay:
-        return replay(self._step, dtype, device)
+        return replay(self._step, dtype, device, without_sample)
 
     @functools.cached_property
     def weights(self) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from nandbg._base import platform
 from nandbg._base.errors import NandbgError, reason_of
 from nandbg._replay.heap import zero_bytes
 from nandbg._replay.kernels import kernel_named
-from nandbg._replay.step import Entry, Memory, Output, Sparse, Step, View, with_leaves
+from nandbg._replay.step import Entry, Memory, Output, Rows, Sparse, Step, View, with_leaves
 
 VERSION = 1
 _MAGIC = b"NANDBG STEP\n"
@@ -90,9 +90,15 @@ def _header(step: Step, runs: Mapping[int, Runs]) -> bytes:
         "origin": step.origin,
         "remarks": step.remarks,
         "fails_only_compiled": step.fails_only_compiled,
+        "rows": step.rows and _packed_rows(step.rows, step),
     }
     packed: bytes = msgpack.packb(header, unicode_errors="replace")
     return packed
+
+
+def _packed_rows(rows: Rows, step: Step) -> list[Any]:
+    kept = [[_packed(view), dim] for view, dim in rows.tensors if view.storage in step.memories]
+    return [kept, rows.indices, rows.suspects]
 
 
 def _packed(value: Any) -> Any:
@@ -207,11 +213,23 @@ def _step_of(header: dict[str, Any]) -> Step:
         origin=header["origin"] and _place(header["origin"]),
         remarks=list(map(str, header["remarks"])),
         fails_only_compiled=bool(header["fails_only_compiled"]),
+        rows=_rows(*header["rows"]) if header.get("rows") else None,
     )
     step.places = {one.site: step.places.get(one.site) or _place({}) for one in step.entries}
     if header["torch"] != torch.__version__:
         step.remarks.append(f"It was saved under torch {header['torch']!s:.40}.")
     return step
+
+
+def _rows(tensors: list[Any], indices: list[Any], suspects: list[Any]) -> Rows:
+    rows = Rows(
+        [(_unpacked(view), int(dim)) for view, dim in tensors],
+        [None if index is None else int(index) for index in indices],
+        list(_whole_numbers(suspects)),
+    )
+    if any(view.shape[dim] != len(indices) for view, dim in rows.tensors):
+        raise _Damaged("the tensors of its batch differ in length")
+    return rows
 
 
 def _place(stored: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,12 @@ class Diverged(Exception):
 class Heap:
     """Gives each view its tensor, in the dtype and on the device that the run asks for."""
 
-    def __init__(self, step: Step, dtype: torch.dtype | None, device: torch.device | None) -> None:
+    def __init__(
+        self, step: Step, dtype: torch.dtype | None, device: torch.device | None, may_reshape: bool
+    ) -> None:
+        """With other data a result may have another shape, which does if it is only read whole."""
+        self._may_reshape = may_reshape
+        self._reshaped: dict[int, tuple[View, Tensor]] = {}
         self._memories, self._dtype, self._device = step.memories, dtype, device
         self._bytes: dict[int, Tensor] = {}
         self._borrowed: set[int] = set()
@@ -43,6 +48,10 @@ class Heap:
             return torch.sparse_coo_tensor(
                 indices, values, value.shape, is_coalesced=value.is_coalesced, check_invariants=True
             )
+        if reshaped := self._reshaped.get(value.storage):
+            if reshaped[0] != value:
+                raise Diverged("it reads a part of a tensor that now has another shape")
+            return reshaped[1]
         memory = self._bytes.get(id := value.storage)
         if memory is None:
             memory = self._bytes[id] = self._made(id)
@@ -58,6 +67,9 @@ class Heap:
         if isinstance(value, Sparse):
             for view, part in zip(value[:2], sparse_parts(result), strict=True):
                 self.put(view, part, operands)
+            return
+        if result.shape != value.shape and self._may_reshape:
+            self._reshaped[value.storage] = value, result
             return
         if result.shape != value.shape:
             raise Diverged(f"its result has shape {list(result.shape)}, not {list(value.shape)}")

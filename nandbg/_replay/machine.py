@@ -11,6 +11,7 @@ from torch import Tensor
 from nandbg._replay.heap import Diverged, Heap
 from nandbg._replay.kernels import drawing_from, kernel_named
 from nandbg._replay.private import sparse_parts
+from nandbg._replay.samples import StandIns
 from nandbg._replay.step import Entry, Output, Sparse, Step, View, views_in, with_leaves
 
 REFUSALS = (RuntimeError, IndexError, TypeError, ValueError, Diverged)  # how an entry fails to run
@@ -24,7 +25,7 @@ def run_kernel(entry: Entry, args: list[Any]) -> Sequence[Any]:
 
 
 class Machine:
-    """Runs a step, as it was or in another dtype or on another device."""
+    """Runs a step as it was, in another dtype, on another device, or without some samples."""
 
     def __init__(
         self,
@@ -32,8 +33,10 @@ class Machine:
         dtype: torch.dtype | None = None,
         device: torch.device | None = None,
         run: Run = run_kernel,
+        stand_ins: StandIns | None = None,
     ) -> None:
-        self.heap = Heap(step, dtype, device)
+        self.heap = Heap(step, dtype, device, may_reshape=stand_ins is not None)
+        self._stand_ins = stand_ins
         self._step, self._dtype, self._device, self._run = step, dtype, device, run
         self.left_as_they_were: set[str] = set()  # ops that refused the change
 
@@ -52,6 +55,8 @@ class Machine:
         """Returns the values of each output."""
         is_changed = self._dtype is not None or self._device is not None
         only_draws = entry.random is not None and not any(word in entry.op for word in _COMPUTING)
+        if self._stand_ins:
+            self._stand_ins.before(entry, self.heap)
         try:
             self._attempt(entry, as_it_was=is_changed and only_draws)
         except REFUSALS:
@@ -107,6 +112,8 @@ class Machine:
             changes["device"] = self._argument(torch.device(device), as_it_was)
         for name in changes.keys() & names:
             args[names.index(name)] = changes[name]
+        if self._stand_ins:
+            self._stand_ins.adapt(entry, args)
 
     def _drawing(self, entry: Entry) -> contextlib.AbstractContextManager[None]:
         if entry.random is None or not is_at_hand(entry.random[0]):

@@ -13,6 +13,7 @@ from nandbg._diagnosis.text import snippet
 from nandbg._format.sql import Row, Rows
 from nandbg._replay.machine import REFUSALS, Machine, is_at_hand
 from nandbg._replay.private import plain_kernels
+from nandbg._replay.samples import without_sample
 from nandbg._replay.step import Entry, Step, View
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -51,9 +52,12 @@ def as_row(replay: Replay) -> Rows:
 
 
 def replay(
-    step: Step, dtype: torch.dtype | str | None = None, device: torch.device | str | None = None
+    step: Step,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
+    without: int | None = None,
 ) -> Replay:
-    machine, change = machine_for(step, dtype, device)
+    machine, change = machine_for(step, dtype, device, without)
     spread, notes = _Spread(machine, step), list(step.remarks)
     with plain_kernels():
         for entry in machine.entries():
@@ -71,7 +75,10 @@ def replay(
 
 
 def machine_for(
-    step: Step, dtype: torch.dtype | str | None, device: torch.device | str | None
+    step: Step,
+    dtype: torch.dtype | str | None,
+    device: torch.device | str | None,
+    without: int | None = None,
 ) -> tuple[Machine, str | None]:
     """With the change in words. A step from a device that is not here runs on the CPU."""
     name = None if dtype is None else str(dtype).lower().removeprefix("torch.")
@@ -80,8 +87,14 @@ def machine_for(
     if device is None and not all(is_at_hand(one.device) for one in step.memories.values()):
         device = "cpu"
     place = None if device is None else _device(device)
-    change = " ".join(filter(None, [name and f"in {name}", f"on {place}" if place else None]))
-    return Machine(step, getattr(torch, name) if name else None, place), change or None
+    stand_ins = None if without is None else without_sample(step, without)
+    changes = [
+        name and f"in {name}",
+        place and f"on {place}",
+        stand_ins and f"without sample {without}",
+    ]
+    machine = Machine(step, getattr(torch, name) if name else None, place, stand_ins=stand_ins)
+    return machine, " ".join(str(one) for one in changes if one) or None
 
 
 def _device(given: torch.device | str) -> torch.device:

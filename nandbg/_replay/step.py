@@ -89,6 +89,14 @@ class Memory:
     contents: Tensor | None = None  # bytes. They may be the program's own, so never write to them
 
 
+class Rows(NamedTuple):
+    """The tensors of a step that have a row for each sample."""
+
+    tensors: list[tuple[View, int]]  # each with the dimension of its rows
+    indices: list[int | None]  # of each row, in its Dataset or table
+    suspects: list[int]  # the rows that should not stand in for another
+
+
 @dataclass(eq=False)
 class Step:
     """What it takes to run a step again, and to say where in the program each op was."""
@@ -102,6 +110,7 @@ class Step:
     origin: Row | None = None  # as the records have it. It may lie before the step
     remarks: list[str] = field(default_factory=list)
     fails_only_compiled: bool = False
+    rows: Rows | None = None
 
     def with_entries(self, entries: list[Entry]) -> "Step":
         used = {view.storage for entry in entries for view in entry.views()}

@@ -3,7 +3,8 @@
 from statistics import median
 
 from nandbg._base.errors import NandbgError
-from nandbg._base.text import location, number, paragraph, plural
+from nandbg._base.places import innermost_line
+from nandbg._base.text import number, paragraph, plural
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._format.sql import Row, Rows, Source, id_list
 from nandbg._reading import evidence, series
@@ -88,7 +89,7 @@ def _of_a_site(source: Source, span: Span, sites: set[int]) -> tuple[Series, lis
     curves = {key: series.thinned(points, span, _POINTS) for key, points in read.items()}
     key = max(curves, key=lambda one: _interest(curves[one]))
     site = evidence.sites(source, {key[0]})[key[0]]
-    title = f"{site_words({**site, 'output': key[1]})}, at {location(site['file'], site['line'])}"
+    title = f"{site_words({**site, 'output': key[1]})}, at {innermost_line(site)}"
     shown = Series(title, series.thinned(read[key], span, COLUMNS))
     others = f"Of {plural(len(curves), 'output')} there, this moved most. {_NARROW}"
     return shown, [_when_it_left(curves[key]), paragraph(others) if len(sites) > 1 else None]

@@ -10,8 +10,9 @@ from torch import Tensor
 from nandbg._base.errors import reason_of
 from nandbg._base.notices import is_from_a_signal_handler, log_swallowed
 from nandbg._base.text import location
-from nandbg._format.events import ReplayEvent
+from nandbg._format.events import InquiryEvent, ReplayEvent
 from nandbg._format.evidence import ReplayDetails
+from nandbg._format.inquiry import Inquiry
 from nandbg._replay.step import Output, Step, View, has_target, leading_to
 from nandbg.tracer._capture import unwinding
 from nandbg.tracer._capture.graphs import Graphs
@@ -20,7 +21,9 @@ from nandbg.tracer._capture.lines import Lines
 from nandbg.tracer._capture.refining import Refiner
 from nandbg.tracer._capture.regions import Regions
 from nandbg.tracer._capture.saving import save_within
-from nandbg.tracer._capture.trial import OutOfTime, Trial, tried
+from nandbg.tracer._capture.trial import Trial, tried
+from nandbg.tracer._inquiry.deadline import OutOfTime
+from nandbg.tracer._inquiry.inquirer import Inquirer
 from nandbg.tracer._journal.journal import Journal, Priority
 from nandbg.tracer._journal.names import Names
 from nandbg.tracer._journal.sites import Sites
@@ -64,7 +67,9 @@ class Captures:
         tape: Tape,
         keeper: Keeper,
         compiled: Compiled,
+        inquirer: Inquirer,
     ) -> None:
+        self._inquirer = inquirer
         self._journal, self._sites, self._names = journal, sites, names
         self._writer, self._scanner = writer, scanner
         self._tape, self._keeper, self._compiled = tape, keeper, compiled
@@ -84,11 +89,14 @@ class Captures:
         if not self._limit:
             return
         details: ReplayDetails = {"outcome": None}
+        inquiry = Inquiry()
         for label in labels:
             self._compiled.refiner.want(label)
         try:
             with self._keeper.taken() as taped:
-                self._replay(taped, labels[0], details)
+                if labels[0] and labels[0][0].birth.site.phase == "input":
+                    inquiry["holders"] = self._inquirer.holders_of(labels[0][0].birth)
+                self._replay(taped, labels[0], details, inquiry)
         except Exception as error:
             if is_from_a_signal_handler(error):
                 raise
@@ -99,8 +107,9 @@ class Captures:
             else:
                 details["on_the_capture"] = f"The step could not be saved: {cause}."
         self._journal.emit(Priority.FINDING, ReplayEvent(incident, details))
+        self._journal.emit(Priority.FINDING, InquiryEvent(incident, inquiry))
 
-    def _replay(self, taped: Taped, label: Label, details: ReplayDetails) -> None:
+    def _replay(self, taped: Taped, label: Label, details: ReplayDetails, inquiry: Inquiry) -> None:
         deadline = time.monotonic() + SECONDS
         if (found := self._step_behind(taped, label)) is None:
             details["obstacle"] = (
@@ -118,6 +127,9 @@ class Captures:
             return
         self._mark_origin(step, self._compiled.refiner.refined(label))
         details["has_origin"] = any(entry.is_origin for entry in step.entries)
+        if details["outcome"] == "fails" and not step.fails_only_compiled:
+            birth = self._compiled.refiner.refined(label)[0].birth
+            inquiry |= self._inquirer.into_a_birth(step, birth, deadline)
         launch = self._journal.launch
         path = launch.store.capture(self._journal.run, self._journal.identity["uid"])
         if remark := save_within(step, trial.read, path, self._limit, time.monotonic() + SECONDS):

@@ -18,9 +18,9 @@ from nandbg._replay.step import Entry, Memory, Output, Sparse, Step, View, with_
 from nandbg.tracer._capture import philox
 from nandbg.tracer._capture.graphs import Graph
 from nandbg.tracer._capture.lines import Lines
-from nandbg.tracer._capture.trial import check
 from nandbg.tracer._capture.unwinding import place_of
 from nandbg.tracer._compat import private
+from nandbg.tracer._inquiry.deadline import check
 from nandbg.tracer._journal.sites import Site
 from nandbg.tracer._torch.calls import Call, all_arguments, all_tensors
 from nandbg.tracer._torch.ops import Effect, describe

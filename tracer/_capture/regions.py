@@ -15,9 +15,9 @@ from nandbg.tracer._capture.expansion import Expansion, as_constants
 from nandbg.tracer._capture.graphs import Graph, Graphs
 from nandbg.tracer._capture.lines import Lines
 from nandbg.tracer._capture.refining import Refiner
-from nandbg.tracer._capture.trial import check
 from nandbg.tracer._capture.unwinding import GRAPH
 from nandbg.tracer._compat import private
+from nandbg.tracer._inquiry.deadline import check
 from nandbg.tracer._journal.sites import Site
 
 

@@ -11,7 +11,8 @@ from nandbg._replay.file import Runs
 from nandbg._replay.heap import bytes_of
 from nandbg._replay.machine import Machine
 from nandbg._replay.step import Entry, Memory, Step, has_target, leading_to
-from nandbg.tracer._capture.trial import check, merged
+from nandbg.tracer._capture.trial import merged
+from nandbg.tracer._inquiry.deadline import check
 
 _Kept = dict[int, Runs]
 

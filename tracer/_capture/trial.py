@@ -1,7 +1,6 @@
 """Running a step again in the process that recorded it, and comparing it with the records."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from nandbg._replay.machine import REFUSALS, Machine, Run, run_kernel
 from nandbg._replay.outcome import kind_of, refusal
 from nandbg._replay.step import Entry, Output, Step, View, has_target, leading_to, with_leaves
 from nandbg.tracer._capture.unwinding import GRAPH
+from nandbg.tracer._inquiry.deadline import check
 from nandbg.tracer._lineage import elements, indexing
 from nandbg.tracer._measure.stats import Stats
 from nandbg.tracer._probes.scanner import Scanner
@@ -27,15 +27,6 @@ from nandbg.tracer._torch.ops import GATHERS, describe
 # Of a tensor's largest value. Kernels that add with atomics round differently each time.
 TOLERANCE = 0.02
 _SCATTERED = 4  # a view that spans this many times its own size is kept element by element
-
-
-class OutOfTime(Exception):
-    """The replay has had all the time that the run may be held up for."""
-
-
-def check(deadline: float) -> None:
-    if time.monotonic() > deadline:
-        raise OutOfTime
 
 
 @dataclass

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import (
     _pop_mode,
     _push_mode,
 )
+from torch.utils.data._utils import fetch, worker
 
 from nandbg._replay.private import ABOVE_THE_KERNEL
 
@@ -212,6 +213,16 @@ FUNCTION_CALLS = (
 )
 
 
+def gradients_of(scalar: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """As `torch.autograd.grad`, which the tracer would take for the program's backward pass."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    seed = torch.ones_like(scalar)
+    found: Sequence[Tensor | None] = engine.run_backward(
+        (scalar,), (seed,), False, False, tuple(inputs), True, False
+    )
+    return found
+
+
 def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
@@ -231,10 +242,23 @@ def is_initialised(module: object) -> bool:
     return "_modules" in vars(module)
 
 
+def persistent_buffers(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those that a state dict has. Asking for one would run its hooks."""
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                yield f"{path}.{name}".lstrip("."), buffer
+
+
 def step_pre_hook_count(optimizer: Optimizer) -> int:
     """Its own hooks, and the global ones."""
     return len(optimizer._optimizer_step_pre_hooks) + len(_global_optimizer_pre_hooks)
 
+
+# Loaders
+
+FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)  # they make each batch
+WORKER_LOOP = worker._worker_loop.__code__  # it pickles what a fetcher returns
 
 # TorchScript
 

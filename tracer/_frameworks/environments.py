@@ -1,4 +1,4 @@
-"""Gymnasium: noticing the method that first returns a non-finite observation or reward."""
+"""Gymnasium: noticing the method that first returns a non-finite or outlying value."""
 
 import functools
 import math
@@ -16,8 +16,10 @@ from nandbg._base.notices import swallowing
 from nandbg._format.evidence import BirthDetails
 from nandbg.tracer._compat.dynamo import hidden_from_compiler
 from nandbg.tracer._harm.counters import CounterSource
+from nandbg.tracer._journal.names import owners_on_the_stack
 from nandbg.tracer._lineage.outside.environment import EnvironmentBirths, Returned
 from nandbg.tracer._probes.switch import Switch
+from nandbg.tracer._torch.cache import Cache
 from nandbg.tracer._torch.patches import Patches
 
 # What each method returns, in order. The last four return it bare.
@@ -28,6 +30,9 @@ _RETURNS = {
     **dict.fromkeys(("reward", "rewards"), ("reward",)),
 }
 _MAX_DEPTH = 8  # of nested observations, which may hold themselves
+# An outlier is this many times the largest that its method has returned, or 1, or is simply huge.
+_OUTLYING, _HUGE = 100.0, 1e6
+_FIRST_CALLS, _MAX_OUTLIERS = 10, 16  # of one method: those that set its range, and those stored
 
 
 @dataclass(slots=True)
@@ -37,6 +42,16 @@ class _Call:
     env: object
     method: str
     inner: dict[str, Returned] = field(default_factory=dict)  # what calls inside this one returned
+    outlier: float = 0  # the size of one that was noted inside this one
+
+
+@dataclass(slots=True)
+class _Range:
+    """The largest size that one method has returned in one part, less its outliers."""
+
+    largest: float = 0
+    calls: int = 0
+    outliers: int = 0
 
 
 class _Running(threading.local):
@@ -59,6 +74,7 @@ class Environments:
         )
         self._running = _Running()
         self._clocks: dict[int, list[int]] = {}  # by an env's id(): its episode and time step
+        self._ranges: Cache[tuple[object, str], _Range] = Cache()
         self._bases: tuple[type, ...] = ()
         self._new_classes: list[weakref.ref[type]] = []
 
@@ -126,9 +142,52 @@ class Environments:
         for part, value in zip(
             _RETURNS[name], values if type(values) is tuple else (), strict=False
         ):
-            if (bad := _non_finite_in(value)) is not None:
-                self._switch.guarded(self._returned, function, args, call, outer, part, bad)
+            size, key = _size_of(value), (function, part)
+            known = self._ranges.get(key) or self._ranges.put(key, _Range())
+            known.calls += 1
+            if size <= known.largest:
+                continue
+            if not math.isfinite(size):
+                self._switch.guarded(self._returned, function, args, call, outer, part, value)
+            elif size > max(known.largest, 1) * _OUTLYING and (
+                known.calls > _FIRST_CALLS or size > _HUGE
+            ):
+                self._switch.guarded(self._outlying, function, call, outer, part, value)
+            else:
+                known.largest = size
         return result
+
+    def _outlying(
+        self, function: Any, call: _Call, outer: _Call | None, part: str, value: object
+    ) -> None:
+        known, size = self._ranges[function, part], _size_of(value)
+        known.outliers += 1
+        if size > _OUTLYING * max(call.outlier, outer.outlier if outer else 0):  # else passed on
+            details, array = self._described(call, part, value)
+            extreme = np.ravel(array)[np.argmax(np.abs(array))]
+            details |= {"usual": known.largest, "results": [float(extreme)]}
+            if known.outliers <= _MAX_OUTLIERS:
+                self._births.outlier(function.__code__, details)
+        if known.outliers > _MAX_OUTLIERS:
+            known.largest = size
+        if outer:
+            outer.outlier = max(outer.outlier, size)
+
+    def _described(self, call: _Call, part: str, value: object) -> tuple[BirthDetails, Any]:
+        """With the number or array in it that is the worst."""
+        episode, time_step = self._clocks.get(id(call.env), (0, 0))
+        details: BirthDetails = {"part": part, "episode": max(episode, 0)}
+        details |= {"time_step": time_step, "counters": self._counters.now()}
+        keys: list[object] = []
+        while isinstance(value, dict | list | tuple) and len(keys) < _MAX_DEPTH:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            key, value = max(items, key=lambda item: _size_of(item[1], len(keys) + 1))
+            keys.append(key)
+        if any(isinstance(key, str) for key in keys):
+            details["key"] = ".".join(map(str, keys))[:200]
+        if (index := _index_among_envs()) is not None:
+            details["environment"] = index
+        return details, value
 
     def _tick(self, name: str, env: object) -> None:
         if (clock := self._clocks.get(id(env))) is None:
@@ -149,14 +208,12 @@ class Environments:
         part: str,
         value: object,
     ) -> None:
-        was_given_one = bool(args) and _non_finite_in(args[0]) is not None
+        was_given_one = bool(args) and not math.isfinite(_size_of(args[0]))
         is_passed_on = was_given_one and call.method not in ("step", "reset")
         known = outer.inner if outer and is_passed_on else call.inner
         returned = known.get(part) or next(iter(known.values()), None)
         if returned is None:
-            episode, time_step = self._clocks.get(id(call.env), (0, 0))
-            details: BirthDetails = {"part": part, "episode": max(episode, 0)}
-            details |= {"time_step": time_step, "counters": self._counters.now()}
+            details, value = self._described(call, part, value)
             returned = self._births.returned(function.__code__, value, details, was_given_one)
             call.inner[part] = returned
         if outer is None:
@@ -199,14 +256,26 @@ class _Hook:
         return operator.getitem, ((operator.call,), 0)
 
 
-def _non_finite_in(value: object, depth: int = 0) -> object:
-    """The first number or array that is not finite, or None. Tensors have a lineage already."""
+def _size_of(value: Any, depth: int = 0) -> float:
+    """Of the largest number in it, with Inf for NaN too. Tensors have a lineage already."""
+    size = 0.0
     if isinstance(value, float | np.floating):
-        return None if math.isfinite(value) else value
-    if type(value) is np.ndarray:
-        return value if value.dtype.kind == "f" and not np.isfinite(value).all() else None
-    if isinstance(value, dict | list | tuple) and depth < _MAX_DEPTH:
-        for item in value.values() if isinstance(value, dict) else value:
-            if (found := _non_finite_in(item, depth + 1)) is not None:
-                return found
+        size = abs(float(value))
+    elif type(value) is np.ndarray:
+        size = float(np.abs(value).max()) if value.dtype.kind == "f" and value.size else 0
+    elif isinstance(value, dict | list | tuple) and depth < _MAX_DEPTH:
+        items = value.values() if isinstance(value, dict) else value
+        size = max((_size_of(item, depth + 1) for item in items), default=0)
+    return math.inf if math.isnan(size) else size
+
+
+def _index_among_envs() -> int | None:
+    """Vector environments keep theirs in `envs`, and are further up the stack than those are."""
+    owners = owners_on_the_stack()
+    running = {id(owner) for owner, _ in owners}
+    for _, attributes in owners:
+        envs = attributes.get("envs")
+        for index, env in enumerate(envs if type(envs) is list and len(envs) > 1 else ()):
+            if id(env) in running:
+                return index
     return None

@@ -16,6 +16,7 @@ from nandbg._format.records import (
 )
 from nandbg._format.schema import COUNTERS
 from nandbg.tracer._harm.counters import CounterSource
+from nandbg.tracer._harm.optimizers import Known
 from nandbg.tracer._journal.sites import Site
 from nandbg.tracer._measure.stats import Measure
 from nandbg.tracer._probes.clock import Clock
@@ -40,9 +41,10 @@ class StepLog:
     def begin(self, number: int) -> None:
         self._writer.set_step(number)
 
-    def prepare(self, parameters: list[Tensor], site: Site) -> WriteStep:
+    def prepare(self, parameters: list[Tensor], site: Site, optimizer: Known | None) -> WriteStep:
         """Take what is known only now. The measures of a device's parameters come later."""
         now, ids, counters = time.time(), self._graph.parameter_ids(parameters), self._at(site)
+        whose = _numbers_of(optimizer)
 
         def write(
             measures: Sequence[Measures], loss: float | None, rate: float | None, is_skipped: bool
@@ -52,18 +54,25 @@ class StepLog:
                 pack_parameter(Kind.PARAMETER, id, step, *weight, *raw, *applied)
                 for id, (weight, raw, applied) in zip(ids, measures, strict=True)
             ]
-            packed.append(_step_record(site, step, loss, rate, is_skipped, now, counters))
+            packed.append(_step_record(site, step, loss, rate, is_skipped, now, counters, whose))
             self._writer.append(b"".join(packed))
 
         return write
 
-    def record_now(self, site: Site, loss: float | None, rate: float) -> bytes:
+    def record_now(
+        self, site: Site, loss: float | None, rate: float, optimizer: Known | None
+    ) -> bytes:
         """The step's own record, for a step that was not skipped."""
-        return _step_record(site, self._writer.step, loss, rate, False, time.time(), self._at(site))
+        step, whose = self._writer.step, _numbers_of(optimizer)
+        return _step_record(site, step, loss, rate, False, time.time(), self._at(site), whose)
 
     def _at(self, site: Site) -> Sequence[float]:
         found = self._counters.at(site)
         return [found.get(name, math.nan) for name in COUNTERS] if found else _NO_COUNTERS
+
+
+def _numbers_of(optimizer: Known | None) -> tuple[int, int]:
+    return (optimizer.id, optimizer.steps) if optimizer else (0, 0)
 
 
 def _step_record(
@@ -74,7 +83,9 @@ def _step_record(
     is_skipped: bool,
     now: float,
     counters: Sequence[float],
+    whose: tuple[int, int],
 ) -> bytes:
     flags = (SKIPPED if is_skipped else 0) | (0 if loss is None else HAS_LOSS)
     flags |= 0 if rate is None else HAS_LEARNING_RATE
-    return pack_step(Kind.STEP, flags, site.id, step, loss or 0.0, rate or 0.0, now, *counters)
+    figures = (loss or 0.0, rate or 0.0, now, *counters)
+    return pack_step(Kind.STEP, flags, site.id, whose[0], step, *figures, whose[1])

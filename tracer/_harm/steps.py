@@ -19,6 +19,7 @@ from nandbg.tracer._harm.damage import Damage
 from nandbg.tracer._harm.early_warning import EarlyWarning
 from nandbg.tracer._harm.findings import Findings
 from nandbg.tracer._harm.meter import Meter
+from nandbg.tracer._harm.optimizers import Known, Optimizers, parameters_of
 from nandbg.tracer._harm.outcomes import Outcomes
 from nandbg.tracer._harm.parameters import ParameterWatch
 from nandbg.tracer._harm.readings import Gauge, Readings
@@ -43,6 +44,7 @@ class _Step:
     """What has been seen of the step that is under way."""
 
     loss: float | None = None
+    optimizer: Known | None = None
     is_scaled: bool = False
     is_skipped: bool = False
     applied: dict[int, Measure] = field(default_factory=dict)  # by the parameter's id()
@@ -67,7 +69,9 @@ class Steps:
         meter: Meter,
         keeper: Keeper,
         waits: Waits,
+        optimizers: Optimizers,
     ) -> None:
+        self._optimizers = optimizers
         self._calm, self._meter, self._keeper, self._waits = calm, meter, keeper, waits
         self._switch, self._sites, self._gauge, self._log = switch, sites, gauge, log
         self._damage, self._outcomes, self._watch = damage, outcomes, watch
@@ -150,7 +154,7 @@ class Steps:
 
     def unscaled(self, optimizer: Optimizer) -> None:
         if self._switch.is_on:
-            readings = Readings(self._gauge, _parameters_of(optimizer), True)
+            readings = Readings(self._gauge, parameters_of(optimizer), True)
             self._later(lambda: self._keep_raw(readings))
 
     def _keep_raw(self, readings: Readings) -> None:
@@ -159,15 +163,16 @@ class Steps:
     def before_update(self, optimizer: Optimizer) -> None:
         if not self._switch.is_on:
             return
-        if largest := self._calm.gradients(_parameters_of(optimizer), self._step.applied):
+        self._meet(optimizer)
+        if largest := self._calm.gradients(parameters_of(optimizer), self._step.applied):
             self._keeper.before_update(optimizer, largest, is_settled=True)
             if type(optimizer) in PLAIN_OPTIMIZERS:
                 self._calm.update()
-            self._outcomes.updated(optimizer.param_groups[0]["params"] or _parameters_of(optimizer))
+            self._outcomes.updated(optimizer.param_groups[0]["params"] or parameters_of(optimizer))
             return
         self._calm.set(False)
         self._watch.check()
-        parameters = [p for p in _parameters_of(optimizer) if p.grad is not None]
+        parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
         readings, step = Readings(self._gauge, parameters, True), self._step
         # GradScaler lets a fused optimizer skip the step itself.
         found_inf, site = (
@@ -188,6 +193,10 @@ class Steps:
             self._keeper.leave_out_update()  # its every step would take a second wait
         else:
             self._keeper.before_update(optimizer, largest, not self._outcomes.is_unsettled)
+
+    def _meet(self, optimizer: Optimizer) -> None:
+        known = self._step.optimizer = self._optimizers.of(optimizer)
+        self._optimizers.note_settings(optimizer, known, self._site)
 
     def _known_largest(self, gradients: Readings) -> float | None:
         """The largest gradient's norm, if the update need not wait for a device to be judged."""
@@ -221,12 +230,14 @@ class Steps:
     def after_update(self, optimizer: Optimizer) -> None:
         self._has_optimizer, self._was_skipped = True, self._step.is_skipped
         self._is_behind = not self._switch.is_on
+        if self._switch.is_on and self._step.optimizer is None:  # it was skipped
+            self._meet(optimizer)
         if self._switch.is_on and self._has_ended_calmly(optimizer):
             return
         if self._switch.is_on:
             site, groups = self._site(optimizer), optimizer.param_groups
             rate = self._gauge.number(groups[0].get("lr")) if groups else None
-            self._record(_parameters_of(optimizer), site, rate, optimizer)
+            self._record(parameters_of(optimizer), site, rate, optimizer)
             if self._keeper.has_the_update:  # the tape is about to start anew
                 self._backlog.settle()
         self._end_step()
@@ -240,8 +251,8 @@ class Steps:
         if not groups or type(rate := groups[0].get("lr")) is not float:
             return False
         site = self._site(optimizer)
-        record = self._log.record_now(site, step.loss, rate)
-        if not self._calm.step(_parameters_of(optimizer), self._raw, step.applied, record):
+        record = self._log.record_now(site, step.loss, rate, step.optimizer)
+        if not self._calm.step(parameters_of(optimizer), self._raw, step.applied, record):
             return False
         self._early_warning.after_step(site)
         self._begin_step()
@@ -299,7 +310,7 @@ class Steps:
         trained = [p for p in parameters if id(p) in step.applied or p.grad is not None]
         weights, write_step = (
             Readings(self._gauge, trained, False),
-            self._log.prepare(trained, site),
+            self._log.prepare(trained, site, step.optimizer),
         )
 
         def write() -> None:
@@ -324,16 +335,11 @@ class Steps:
     def _begin_step(self) -> None:
         self._keeper.after_update(self._step.is_skipped or self._outcomes.is_unsettled)
         self.finished += 1
+        if self._step.optimizer is not None:
+            self._step.optimizer.steps += 1
         self._step = _Step()
         if self.finished % _METERED_STEPS == 0:
             self._meter.read()
 
     def _site(self, optimizer: Optimizer) -> Site:
         return self._sites.here("step", "optimizer", type(optimizer).__name__)
-
-
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    groups = optimizer.param_groups
-    if len(groups) == 1 and type(only := groups[0]["params"]) is list:
-        return only
-    return [parameter for group in groups for parameter in group["params"]]

@@ -1,6 +1,8 @@
 """Python stack frames: whose code each is, and its source text."""
 
+import dis
 import functools
+import inspect
 import itertools
 import linecache
 import os
@@ -82,6 +84,17 @@ def position_of(code: CodeType, offset: int) -> tuple[int, int]:
     """An instruction's line, and its first byte there."""
     line, _, column, _ = _span_of(code, offset)
     return line or code.co_firstlineno, column or 0
+
+
+def return_in(code: CodeType) -> int:
+    """The offset of its one return or yield, or else of its `def`: which ran is not known."""
+    kind = "YIELD_" if code.co_flags & inspect.CO_GENERATOR else "RETURN_"
+    returns = {
+        one.positions.lineno: one.offset
+        for one in dis.get_instructions(code)
+        if one.opname.startswith(kind) and one.positions
+    }
+    return next(iter(returns.values())) if len(returns) == 1 else 0
 
 
 def _span_of(code: CodeType, offset: int) -> tuple[int | None, ...]:

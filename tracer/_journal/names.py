@@ -165,6 +165,18 @@ def in_sight(kind: type[T]) -> list[T]:
     return [value for _, value in _variables() if issubclass(type(value), kind)]
 
 
+def named_in_sight(*kinds: type) -> list[tuple[str, Any]]:
+    """Those of exactly these types, with their variables' names."""
+    return [(name, value) for name, value in _variables() if type(value) in kinds]
+
+
+def owners_on_the_stack() -> list[tuple[object, dict[str, Any]]]:
+    """The objects whose methods are running, innermost first, each with its attributes."""
+    frames = [frame for frame in _stack() if frame.f_code.co_varnames[:1] == ("self",)]
+    owners = [locals_of(frame).get("self") for frame in frames]
+    return [(owner, _attributes_of(owner)) for owner in owners]
+
+
 def given_to_the_function() -> list[Tensor]:
     """The tensors that the innermost autograd.Function was called with, forward or backward."""
     for frame in _stack():

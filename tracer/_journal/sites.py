@@ -135,6 +135,11 @@ class Sites:
         site = replace(caller, stack=(frame, *caller.stack), frame=frame)
         return self.interned(replace(site, via=frame.code.co_qualname))
 
+    def described(self, file: str, line: int, function: str) -> Site:
+        """An input that was returned at this line in another process."""
+        frame = self._frames.described(file, line, function, None)
+        return self.interned(Site("input", "input", (frame,), frame, via=function))
+
     def as_kernel(self, site: Site) -> Site:
         """The call of the Function that this op is in, as if it were one op."""
         depth = stacks.function_depth(site.stack)

@@ -24,6 +24,7 @@ from nandbg.tracer._lineage.labels import (
 )
 from nandbg.tracer._lineage.ledger import Ledger
 from nandbg.tracer._lineage.operands import Operands
+from nandbg.tracer._lineage.outside.errors import Errors
 from nandbg.tracer._lineage.outside.escapes import Escapes
 from nandbg.tracer._lineage.outside.handoffs import receipt_of
 from nandbg.tracer._lineage.outside.infinities import uses_constant_infinity
@@ -38,6 +39,7 @@ from nandbg.tracer._torch.calls import Call, non_finite_scalars
 from nandbg.tracer._torch.tensors import in_memory_order, widened
 
 PROVENANCES = tuple(Provenance)  # a lesson gives one by its place here
+_FROM_PYTHON = (Provenance.INPUT, Provenance.SCALAR, Provenance.ENVIRONMENT)
 
 
 class Births:
@@ -53,7 +55,9 @@ class Births:
         escapes: Escapes,
         snapshots: Snapshots,
         routines: Routines,
+        errors: Errors,
     ) -> None:
+        self._errors = errors
         self._sites, self._storages, self._writer, self._clock = sites, storages, writer, clock
         self._ledger, self._escapes = ledger, escapes
         self._snapshots, self._routines = snapshots, routines
@@ -143,6 +147,9 @@ class Births:
         return Provenance.DELIBERATE if is_mask and not stats.nan else Provenance.INPUT, earlier
 
     def labelled(self, birth: Birth, earlier: Label) -> Label:
+        if birth.snapshot and birth.provenance in _FROM_PYTHON:
+            error = self._errors.behind(birth.site, birth.kind == "nan")
+            birth.snapshot.details |= {"after_error": error} if error else {}
         self._ledger.born(birth)
         lesson = Lesson(
             is_born=True,

@@ -14,7 +14,6 @@ from nandbg._diagnosis.model import Diagnosis
 from nandbg._diagnosis.text import headline, worst_of
 from nandbg._format.sql import Row, Source
 from nandbg._reading import evidence, series
-from nandbg._reading.library import with_libraries
 from nandbg._reading.series import Series, Span
 from nandbg._render.html import figures
 from nandbg._render.html.listing import annotated_source
@@ -105,9 +104,7 @@ def _path(source: Source, diagnosis: Diagnosis) -> Html | None:
     if not diagnosis.path:
         return None
     is_inferred = any(hop["inferred"] for hop in diagnosis.path)
-    graph = figures.path_graph(
-        with_libraries(source, diagnosis.path), worst_of(diagnosis)["message"]
-    )
+    graph = figures.path_graph(diagnosis.path, worst_of(diagnosis)["message"])
     return _figure(graph, "A dashed arrow is inferred." if is_inferred else None)
 
 

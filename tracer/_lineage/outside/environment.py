@@ -1,6 +1,5 @@
 """Births in an environment, where no tensor holds the value yet."""
 
-import dis
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -8,7 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nandbg._format.events import OutlierEvent
 from nandbg._format.evidence import ENVIRONMENT, BirthDetails, Provenance
+from nandbg.tracer._journal.frames import return_in
+from nandbg.tracer._journal.journal import Journal, Priority
 from nandbg.tracer._journal.sites import Site, Sites
 from nandbg.tracer._lineage.births import Births
 from nandbg.tracer._lineage.labels import Hop, Label
@@ -33,6 +35,7 @@ class EnvironmentBirths:
 
     def __init__(
         self,
+        journal: Journal,
         sites: Sites,
         scanner: Scanner,
         clock: Clock,
@@ -40,6 +43,7 @@ class EnvironmentBirths:
         escapes: Escapes,
         handoffs: Handoffs,
     ) -> None:
+        self._journal = journal
         self._sites, self._scanner, self._clock = sites, scanner, clock
         self._births, self._escapes, self._handoffs = births, escapes, handoffs
 
@@ -50,7 +54,7 @@ class EnvironmentBirths:
         array = np.array(value, order="C")
         is_supported = array.dtype in (np.float16, np.float32)
         dense = torch.from_numpy(array if is_supported else array.astype(np.float64))
-        site = self._sites.in_function((method, _return_in(method)), ENVIRONMENT, details["part"])
+        site = self._sites.in_function((method, return_in(method)), ENVIRONMENT, details["part"])
         stats = self._scanner.scan(dense)
         earlier = self._escapes.latest() if was_given_one else ()
         label = self._births.of_input(
@@ -58,18 +62,13 @@ class EnvironmentBirths:
         )
         return Returned(label, site, dense, stats)
 
+    def outlier(self, method: CodeType, details: BirthDetails) -> None:
+        """It is finite, so it has no birth. But a value that overflows later may be made of it."""
+        site = self._sites.in_function((method, return_in(method)), ENVIRONMENT, details["part"])
+        self._journal.emit(Priority.DEFINITION, OutlierEvent(site.id, self._clock.step, details))
+
     def given_to_the_program(self, returned: Returned) -> None:
         """No wrapper cleaned it, so it may become a tensor, here or in another process."""
         label, site, dense, stats = returned
         self._escapes.left(dense, stats, label, Hop(0, site, self._clock.step))
         self._handoffs.sent("environment", dense, label, site)
-
-
-def _return_in(method: CodeType) -> int:
-    """The offset of its one return statement, or else of its `def`: which ran is not known."""
-    returns = {
-        one.positions.lineno: one.offset
-        for one in dis.get_instructions(method)
-        if one.opname.startswith("RETURN_") and one.positions
-    }
-    return next(iter(returns.values())) if len(returns) == 1 else 0

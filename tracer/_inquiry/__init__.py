@@ -1,0 +1,1 @@
+"""Asking a replayed step what lay behind its trouble: which values, which sample, which fix."""
