@@ -133,11 +133,12 @@ def map_file(file: IO[bytes], size: int) -> mmap.mmap:
     return memory
 
 
-def prefault(memory: mmap.mmap, length: int) -> None:
-    """Make the first `length` bytes ready for writing, where the system can."""
+def prefault(memory: mmap.mmap, start: int, end: int) -> None:
+    """Make these bytes ready for writing, as Linux can from 5.14 on. Other threads run meanwhile."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # before Linux 5.14
-            memory.madvise(_MADV_POPULATE_WRITE, 0, length)
+        start -= start % mmap.PAGESIZE
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)) + start)
+        ctypes.CDLL(None).madvise(address, ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
 
 
 # Locks

@@ -98,9 +98,15 @@ class Ring:
             memory.close()
             raise
 
-    def prefault(self) -> None:
-        """One call now, instead of a page fault for every 42 records of the first lap."""
-        platform.prefault(self.memory, self._events_offset)
+    def prefault(self, count: int) -> None:
+        """Prepare the next records' pages in one call, instead of a fault for every 42 records."""
+        slots = self.header[SLOTS]
+        first = self.header[HEAD] % slots
+        end = first + min(count, slots)
+        for start, stop in ((first, min(end, slots)), (0, end - slots)):
+            if stop > start:
+                offsets = (HEADER_BYTES + slot * RECORD_BYTES for slot in (start, stop))
+                platform.prefault(self.memory, *offsets)
 
     def release(self) -> None:
         """Give up the lock. The mapping stays, since another thread may still be in an op."""

@@ -109,8 +109,6 @@ class Journal:
             raise NandbgError(
                 f"cannot write to the store {store.folder}: {reason_of(error)}."
             ) from None
-        if self._is_root:  # a child may record next to nothing
-            ring.prefault()
         self._on_open(ring)
         if not self._is_root:  # a forked multiprocessing child skips atexit
             multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=-100)

@@ -15,6 +15,7 @@ from nandbg._store.shipping import has_shipper, start_shipper
 
 _POLL_SECONDS = 0.005  # while the program waits
 _LOOK_SECONDS = 0.25
+_LOOKS_AHEAD = 4  # of records, whose pages are prepared: a program may speed up
 _SILENT_LOOKS = 8  # a shipper that is alive has a pulse far more often
 _MAX_RESTARTS = 3  # in a row, each after twice the wait, before it is worth a warning
 _SECOND_CHANCE_SECONDS = 0.2  # enough for a daemon that has recovered, and hardly felt
@@ -69,8 +70,12 @@ class Shipper:
         return self.ring.header[words.STORED], self.ring.header[words.EVENT_TAIL]
 
     def _watch(self) -> None:
-        pulse = silent = restarts = 0
+        pulse = silent = restarts = head = pace = 0
         while not self._stopped:
+            # Each time that the system has written a page back, the next record there would fault.
+            if written := self.ring.header[words.HEAD] - head:
+                head, pace = head + written, max(written, pace // 2)
+                self.ring.prefault(_LOOKS_AHEAD * pace)
             before, pulse = pulse, self.ring.header[words.PULSE]
             silent, restarts = (silent + 1, restarts) if pulse == before else (0, 0)
             if silent > _SILENT_LOOKS << restarts:

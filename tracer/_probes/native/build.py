@@ -32,6 +32,16 @@ _TORCH = Path(torch.__file__).parent
 _MODULE = f"{__package__}.nandbg_native"
 _BUILD_SECONDS = 600.0  # several times what it takes, for a machine that is training meanwhile
 _RETRY_SECONDS = 24 * 3600.0  # after a failed build, unless one is asked for by name
+# Between two ops, torch and Python push the probe out of the CPU's caches and predictors, so each
+# call is paid in full. Torch's headers alone use up GCC's usual allowance. Clang ignores these.
+_INLINING = {
+    "inline-unit-growth": 1000,
+    "large-function-growth": 2000,
+    "large-stack-frame-growth": 5000,
+    "max-inline-insns-single": 1500,
+    "max-inline-insns-auto": 200,
+    "early-inlining-insns": 120,
+}
 
 
 def library_path() -> Path:
@@ -165,6 +175,7 @@ def _flags() -> list[str]:
     return [
         *("-std=c++20", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-plt"),
         *("-Wall", "-Wextra"),
+        *(f"--param={name}={value}" for name, value in _INLINING.items()),
         "-DNDEBUG",  # RecordFunction's layout depends on it
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-isystem{folder}" for folder in folders),

@@ -77,6 +77,13 @@ inline const Op* define_op(const c10::OperatorName& name) {
       .name = name.name};
 }
 
+[[gnu::cold, gnu::noinline]] inline const Op* learn_op(const at::RecordFunction& function) {
+  const auto schema_name = function.operator_name();
+  const Op* const op = schema_name ? with_python([&] { return define_op(*schema_name); }) : nullptr;
+  const Lock lock(state->mutex);
+  return op ? state->ops[function.name()] = op : nullptr;
+}
+
 // Null for a range that is only named, such as the autograd engine's.
 inline const Op* find_op(const at::RecordFunction& function) {
   const char* const name = function.name();
@@ -87,10 +94,7 @@ inline const Op* find_op(const at::RecordFunction& function) {
       if (op->is_builtin || op->name == name) return op;  // a custom op can be deleted
     }
   }
-  const auto schema_name = function.operator_name();
-  const Op* const op = schema_name ? with_python([&] { return define_op(*schema_name); }) : nullptr;
-  const Lock lock(state->mutex);
-  return op ? state->ops[name] = op : nullptr;
+  return learn_op(function);
 }
 
 // Dense, in memory, and of a dtype that `scan` knows.
@@ -299,6 +303,10 @@ struct Call {
   }
 
   void find_values(Argument& argument) {
+    if (argument.tensor().is_sparse()) find_sparse_values(argument);
+  }
+
+  [[gnu::noinline]] void find_sparse_values(Argument& argument) {
     if (const auto* sparse = as_sparse(argument.tensor()))
       argument.values = &sparse_values.emplace_back(sparse->values()), has_sparse = true;
   }

@@ -116,7 +116,7 @@ inline bool has_room_for_patch(const at::Tensor& tensor, const Label& label) {
 }
 
 // Takes what has to be kept while the operands are still there. False if that takes Python.
-inline bool prepare(
+[[gnu::noinline]] inline bool prepare(
     const Call& call, const Argument& output, const Stats& stats, const Lesson& lesson,
     Outcome& outcome) {
   const at::Tensor& tensor = output.dense();

@@ -62,7 +62,7 @@ inline std::pair<uint32_t, bool> add_hold(
 }
 
 // Whether the batch must be measured before this is written.
-inline bool release_holds(const at::Tensor& tensor, bool is_overwritten) {
+[[gnu::noinline]] inline bool release_holds(const at::Tensor& tensor, bool is_overwritten) {
   const Span span = span_of(tensor);
   const Lock lock(state->mutex);
   Holds& holds = state->holds;
@@ -97,7 +97,7 @@ inline py::list take_holds() {
 }
 
 // Nothing if the tensor cannot be non-finite.
-inline std::optional<Pending> defer(
+[[gnu::noinline]] inline std::optional<Pending> defer(
     const at::Tensor& tensor, bool is_new, bool is_needed, bool may_range) {
   if (!tensor.is_floating_point() || !tensor.numel()) return std::nullopt;
   const auto [slot, is_full] = add_hold(tensor, is_new, is_needed, may_range);

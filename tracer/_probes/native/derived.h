@@ -12,7 +12,8 @@ namespace nandbg {
 constexpr int64_t kWorthDeriving = 4096;  // elements
 constexpr float kFarFromOverflow = 1e37f;
 
-inline std::optional<Stats> by_a_number(const Call& call, const at::Tensor& output) {
+[[gnu::noinline]] inline std::optional<Stats> by_a_number(
+    const Call& call, const at::Tensor& output) {
   const auto number = Call::number_in(call.args[1]);
   const at::Tensor& operand = call.args[0].toTensor();
   const bool is_plain =

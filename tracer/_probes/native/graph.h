@@ -26,7 +26,7 @@ inline void note_maker(uint64_t first, uint64_t end, uint32_t site, uint64_t rec
 }
 
 // The node's site, and the record of its forward op.
-inline Node describe(const AutogradNode& node) {
+[[gnu::noinline]] inline Node describe(const AutogradNode& node) {
   Maker maker;
   {
     const Lock lock(state->mutex);

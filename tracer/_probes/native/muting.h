@@ -31,7 +31,8 @@ class Mute {
   static constexpr size_t kSearchedBytes = 1024;
 
   // It is private to torch, so it counts as found only once emptying it has been seen to work.
-  static List* find_list(at::RecordFunctionCallback::StartCallback ours, bool& is_final) {
+  [[gnu::cold, gnu::noinline]] static List* find_list(
+      at::RecordFunctionCallback::StartCallback ours, bool& is_final) {
     const auto active = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
     if (!(is_final = active && active->callbacks_.size() == 1)) return nullptr;
     const auto* settings = reinterpret_cast<const char*>(&at::get_record_function_tls_());

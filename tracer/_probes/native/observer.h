@@ -43,7 +43,8 @@ inline void distrust() {
   state->trusted_since = state->ring.position();
 }
 
-inline void note_collective(const Op& op, c10::ArrayRef<const c10::IValue> inputs) {
+[[gnu::cold, gnu::noinline]] inline void note_collective(
+    const Op& op, c10::ArrayRef<const c10::IValue> inputs) {
   const uint32_t site = input_site(site_here(op, running_node()), &op);
   distrust();
   std::vector<at::Tensor> tensors, notable;
@@ -108,7 +109,8 @@ inline void begin_op(Thread& thread, const at::RecordFunction& function) {
 
 // Inside an in-place op, autograd copies an operand that backward will need. If that may hold a
 // non-finite value the copy is recorded, or else backward would take it for an input.
-inline void begin_saving(Thread& thread, const at::RecordFunction& function) {
+[[gnu::cold, gnu::noinline]] inline void begin_saving(
+    Thread& thread, const at::RecordFunction& function) {
   if (std::strcmp(function.name(), "aten::clone") || function.inputs().size() != 2) return;
   if (c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python)) return;
   for (const Argument& mutated : thread.call.written) {
@@ -132,7 +134,8 @@ inline bool record_saved(Thread& thread, const at::Tensor& copy, Site site) {
   return apply(std::move(outcome), copy, true, id, site.id), true;
 }
 
-inline void end_saving(Thread& thread, const at::RecordFunction& function) {
+[[gnu::cold, gnu::noinline]] inline void end_saving(
+    Thread& thread, const at::RecordFunction& function) {
   const Op* const clone = find_op(function);
   if (!clone || function.outputs().empty()) return;
   const Site site = site_here(*clone, thread.node);
@@ -156,7 +159,7 @@ inline void raise_later(py::object error) {
 }
 
 // The tracer switches off, unless the error is the program's own, as Ctrl-C is.
-inline void report(const py::object& error) {
+[[gnu::cold, gnu::noinline]] inline void report(const py::object& error) {
   try {
     if (!state->python.is_none()) state->python.attr("fail")(error);
   } catch (py::error_already_set& passed_on) {

@@ -38,11 +38,14 @@ struct Thread {
   const Argument* saved = nullptr;
 };
 
+[[gnu::cold, gnu::noinline]] inline Thread& new_thread() {
+  static thread_local Thread thread;
+  return thread;
+}
+
 inline Thread& this_thread() {
   static thread_local Thread* known = nullptr;  // a plain pointer needs no guard on each use
-  if (known) return *known;
-  static thread_local Thread thread;
-  return *(known = &thread);
+  return known ? *known : *(known = &new_thread());
 }
 
 inline Site site_here(const Op& op, Node node) {
@@ -111,7 +114,7 @@ inline void place(Record& record, uint32_t site, const at::Tensor& tensor) {
 
 // Has Python handle what C++ cannot. `hand_over` returns a record and a lesson.
 template <class HandOver>
-uint64_t fall_back(Thread& thread, HandOver hand_over) {
+[[gnu::cold, gnu::noinline]] uint64_t fall_back(Thread& thread, HandOver hand_over) {
   ++state->fallbacks;
   return with_python([&] {
     const py::tuple answer = hand_over();
@@ -197,7 +200,7 @@ inline c10::SmallVector<Argument*, 8> look_up(Call& call) {
 }
 
 // Whether Python has to see the marked operands before the op overwrites one.
-inline bool begin_on_marked(Thread& thread) {
+[[gnu::noinline]] inline bool begin_on_marked(Thread& thread) {
   Call& call = thread.call;
   const auto is_marked = [](const Argument& mutated) { return bool(mutated.label); };
   if (std::none_of(call.written.begin(), call.written.end(), is_marked)) return false;
@@ -267,7 +270,8 @@ inline void begin_compute(Thread& thread) {
 }
 
 // With the mutex held.
-inline void complete_pending(const Call& call, const Argument& output, Pending& pending) {
+[[gnu::noinline]] inline void complete_pending(
+    const Call& call, const Argument& output, Pending& pending) {
   const auto is_part = [](const Argument& read) { return !spans_storage(read.dense()); };
   pending.left_in_place =
       call.writes_all_of(output) ? 0 : state->storages.of(output.dense()).writer;
@@ -278,7 +282,8 @@ inline void complete_pending(const Call& call, const Argument& output, Pending& 
 }
 
 // With the mutex held.
-inline Tally tally_after(const Thread& thread, const Argument& output, const Stats& touched) {
+[[gnu::noinline]] inline Tally tally_after(
+    const Thread& thread, const Argument& output, const Stats& touched) {
   const Tally before = state->storages.of(output.dense()).tally;
   const double squares = before.squares - *thread.touched_squares + touched.norm * touched.norm;
   // After much has cancelled, what is left is rounding error.
@@ -361,7 +366,7 @@ inline std::optional<uint64_t> record_compute(Thread& thread) {
   return write_records(thread, results, &*outcomes);
 }
 
-inline std::optional<uint64_t> record_allocation(Thread& thread) {
+[[gnu::noinline]] inline std::optional<uint64_t> record_allocation(Thread& thread) {
   const Call& call = thread.call;
   const at::Tensor& tensor = call.written[0].tensor();
   if (!is_ordinary(tensor) || call.site.is_for_a_kernel) return std::nullopt;
@@ -377,7 +382,8 @@ inline std::optional<uint64_t> record_allocation(Thread& thread) {
   return 0;
 }
 
-inline std::optional<uint64_t> record_adoption(Thread& thread, const at::Tensor& tensor) {
+[[gnu::noinline]] inline std::optional<uint64_t> record_adoption(
+    Thread& thread, const at::Tensor& tensor) {
   const Op* const op = thread.call.op;
   if (!(op->is_lift || op->is_set) || !is_ordinary(tensor)) return std::nullopt;
   {

@@ -150,7 +150,7 @@ inline uint64_t device_key(at::Device device) {
 }
 
 // With the time that this thread has spent in Python since it was last charged.
-inline void charge(uint32_t site, int64_t cost) {
+[[gnu::noinline]] inline void charge(uint32_t site, int64_t cost) {
   cost += std::exchange(Stopwatch::mine().in_python, 0);
   const Lock lock(state->mutex);
   state->costs[state->costs.size() < kMaxEntries ? site : 0] += cost;
@@ -168,15 +168,20 @@ template <class Call>
 // Looks a key up, and on a miss has Python define it. Programs that keep making new shapes or
 // code start over.
 template <class Value, class Define>
+[[gnu::cold, gnu::noinline]] Value defined(ByHash<Value>& known, uint64_t key, Define define) {
+  const Value value = with_python(define);
+  const Lock lock(state->mutex);
+  if (known.size() >= kMaxEntries) known.clear();
+  return known[key] = value;
+}
+
+template <class Value, class Define>
 Value interned(ByHash<Value>& known, uint64_t key, Define define) {
   {
     const Lock lock(state->mutex);
     if (const auto found = known.find(key); found != known.end()) return found->second;
   }
-  const Value value = with_python(define);
-  const Lock lock(state->mutex);
-  if (known.size() >= kMaxEntries) known.clear();
-  return known[key] = value;
+  return defined(known, key, define);
 }
 
 }  // namespace nandbg

@@ -84,16 +84,8 @@ inline bool can_be_non_finite(const at::Tensor& tensor) {
   return at::isFloatingType(tensor.scalar_type()) || at::isComplexType(tensor.scalar_type());
 }
 
-inline Totals totals_of(const at::Tensor& tensor, AddRow add) {
-  // An error turns tracing off, where reading a device's memory would kill the process.
-  TORCH_CHECK(tensor.is_cpu(), "a tensor on ", tensor.device(), " was scanned on the host");
+[[gnu::noinline]] inline Totals totals_by_rows(const at::Tensor& tensor, AddRow add) {
   Totals totals;
-  const int64_t count = tensor.numel();
-  const bool is_for_one_thread = count < 2 * kParallelGrain || at::get_num_threads() == 1;
-  if (is_for_one_thread && tensor.is_non_overlapping_and_dense()) {
-    add(totals, static_cast<const char*>(tensor.const_data_ptr()), tensor.element_size(), count);
-    return totals;
-  }
   // The iterator merges dimensions, and shares the rows among torch's own threads.
   std::mutex merging;
   const auto add_rows = [&](char** data, const int64_t* strides, int64_t length, int64_t rows) {
@@ -108,17 +100,33 @@ inline Totals totals_of(const at::Tensor& tensor, AddRow add) {
   return totals;
 }
 
+inline Totals totals_of(const at::Tensor& tensor, AddRow add) {
+  // An error turns tracing off, where reading a device's memory would kill the process.
+  TORCH_CHECK(tensor.is_cpu(), "a tensor on ", tensor.device(), " was scanned on the host");
+  const int64_t count = tensor.numel();
+  const bool is_for_one_thread = count < 2 * kParallelGrain || at::get_num_threads() == 1;
+  if (!is_for_one_thread || !tensor.is_non_overlapping_and_dense())
+    return totals_by_rows(tensor, add);
+  Totals totals;
+  add(totals, static_cast<const char*>(tensor.const_data_ptr()), tensor.element_size(), count);
+  return totals;
+}
+
 // Without the repeats of an expanded view.
-inline at::Tensor distinct_elements(const at::Tensor& tensor) {
+[[gnu::noinline]] inline at::Tensor distinct_elements(const at::Tensor& tensor) {
   at::DimVector sizes(tensor.sizes());
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) sizes[dim] = tensor.stride(dim) ? sizes[dim] : 1;
   const c10::impl::ExcludeDispatchKeyGuard below(kAboveTheKernel);
   return tensor.as_strided(sizes, tensor.strides());
 }
 
-inline Stats scan(const at::Tensor& tensor, bool* has_plus_inf = nullptr) {
+[[gnu::noinline]] inline Stats scan(const at::Tensor& tensor, bool* has_plus_inf = nullptr) {
   const int64_t count = tensor.numel();
   if (count == 0 || (count > kMaxIntegers && !can_be_non_finite(tensor))) return {0, 0};
+  if (count == 1 && tensor.scalar_type() == at::kFloat && tensor.is_cpu()) {  // as many outputs are
+    const double x = *static_cast<const float*>(tensor.const_data_ptr());
+    if (std::isfinite(x)) return {0, 0, x, x, x, std::abs(x)};
+  }
   const AddRow add = row_adder(tensor.scalar_type());
   const auto strides = tensor.strides();
   Totals totals;

@@ -71,22 +71,18 @@ inline bool spans_storage(const at::Tensor& tensor) {
 class Storages {
  public:
   StorageState& of(const at::Tensor& tensor) {
-    c10::StorageImpl* const key = tensor.storage().unsafeGetStorageImpl();
-    if (const auto found = states_.find(key); found != states_.end()) return found->second;
-    if (++added_ % kYoung == 0) {
-      sweep(2 * (added_ & -added_));
-    } else if (key->nbytes() >= kLarge) {
-      sweep(2 * kYoung);
-    }
-    by_age_.push_back(tensor.storage().getWeakStorageImpl());
-    return states_[key];
+    const auto found = states_.find(tensor.storage().unsafeGetStorageImpl());
+    return found != states_.end() ? *found->second : add(tensor.storage());
   }
 
-  void sweep(size_t youngest) {
+  [[gnu::noinline]] void sweep(size_t youngest) {
     auto kept = by_age_.end() - std::min(youngest, by_age_.size());
     for (auto storage = kept; storage != by_age_.end(); ++storage) {
       if (storage->expired()) {
-        states_.erase(storage->_unsafe_get_target());
+        const auto found = states_.find(storage->_unsafe_get_target());
+        *found->second = {};
+        if (spare_.size() < kSpare) spare_.push_back(std::move(found->second));
+        states_.erase(found);
       } else {
         kept++->swap(*storage);
       }
@@ -97,10 +93,23 @@ class Storages {
   size_t size() const { return by_age_.size(); }
 
  private:
+  [[gnu::noinline]] StorageState& add(const c10::Storage& storage) {
+    if (++added_ % kYoung == 0) {
+      sweep(2 * (added_ & -added_));
+    } else if (storage.nbytes() >= kLarge) {
+      sweep(2 * kYoung);
+    }
+    by_age_.push_back(storage.getWeakStorageImpl());
+    if (spare_.empty()) spare_.push_back(std::make_unique<StorageState>());
+    auto& added = states_[storage.unsafeGetStorageImpl()] = std::move(spare_.back());
+    return spare_.pop_back(), *added;
+  }
+
   // A sweep of a few dozen is cheap. Behind a large storage, a pinned block would
   // keep the heap from shrinking.
-  static constexpr size_t kYoung = 32, kLarge = 1 << 18;
-  ska::flat_hash_map<const c10::StorageImpl*, StorageState> states_;
+  static constexpr size_t kYoung = 32, kLarge = 1 << 18, kSpare = 256;
+  ska::flat_hash_map<const c10::StorageImpl*, std::unique_ptr<StorageState>> states_;
+  std::vector<std::unique_ptr<StorageState>> spare_;  // the last to be freed is still in the cache
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> by_age_;
   size_t added_ = 0;
 };

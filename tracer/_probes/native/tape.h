@@ -25,7 +25,7 @@ enum class Tag : uint8_t {
 class Words {
  public:
   int64_t* extend(size_t count) {
-    if (size_ + count > words_.size()) words_.resize(2 * (size_ + count));
+    if (size_ + count > words_.size()) grow(2 * (size_ + count));
     return &words_[std::exchange(size_, size_ + count)];
   }
   void add(int64_t word) { *extend(1) = word; }
@@ -37,6 +37,8 @@ class Words {
   int64_t& operator[](size_t at) { return words_[at]; }
 
  private:
+  [[gnu::cold, gnu::noinline]] void grow(size_t size) { words_.resize(size); }
+
   std::vector<int64_t> words_;
   size_t size_ = 0;
 };

@@ -118,12 +118,18 @@ class Taper {
     for (int64_t dim = 0; bytes && dim < tensor.dim(); ++dim)
       bytes += (tensor.size(dim) - 1) * tensor.stride(dim) * item;
     const int64_t most = is_picked ? kSmallStorage : kMaxSharedCopy;
+    // The views of one batch then have the same copy, by which a replay knows the batch.
+    const int64_t all = tensor.storage().nbytes();
+    const bool is_whole = all <= std::min(most, 2 * bytes);
+    const int64_t skipped = is_whole ? tensor.storage_offset() : 0;
+    if (is_whole) bytes = all;
     if (bytes > std::min(most, tape_.allowance - tape_.bytes())) return false;
-    const int64_t lead = uintptr_t(tensor.const_data_ptr()) % kAlignment / item * item;
+    const char* const start = static_cast<const char*>(tensor.const_data_ptr()) - skipped * item;
+    const int64_t lead = uintptr_t(start) % kAlignment / item * item;
     const c10::Storage storage({}, lead + bytes, c10::GetDefaultCPUAllocator());
     char* const data = static_cast<char*>(storage.mutable_data());
-    if (bytes) std::memset(data, 0, lead), std::memcpy(data + lead, tensor.const_data_ptr(), bytes);
-    return add_view(words_, tensor, copy(storage), lead / item), true;
+    if (bytes) std::memset(data, 0, lead), std::memcpy(data + lead, start, bytes);
+    return add_view(words_, tensor, copy(storage), lead / item + skipped), true;
   }
 
   // Returns its record.
@@ -139,7 +145,7 @@ class Taper {
     return storage.writer;
   }
 
-  void take_in(const c10::Storage& storage, TapeMark& mark, bool is_read) {
+  [[gnu::noinline]] void take_in(const c10::Storage& storage, TapeMark& mark, bool is_read) {
     const Held* const before = held_by(mark);
     const int64_t bytes = storage.nbytes();
     const uint32_t id = new_id(storage), family = before ? before->family : id;

@@ -8,7 +8,7 @@
 namespace nandbg {
 
 // A copy of it as it is now. Undefined if that is much of the tensor, or the indices are wrong.
-inline at::Tensor touched_part(const Call& call) try {
+[[gnu::noinline]] inline at::Tensor touched_part(const Call& call) try {
   const c10::impl::ExcludeDispatchKeyGuard below(kAboveTheKernel);
   const at::Tensor& whole = call.args[0].toTensor();
   const auto along = [&](int64_t dim, const at::Tensor& index) {

@@ -238,12 +238,16 @@ class PythonTape:
         if is_read and _is_shared(dense):
             start, end = view_of(dense, 0).span
             most = SMALL_STORAGE if is_picked else MAX_SHARED_COPY
+            # The views of one batch then have the same copy, by which a replay knows the batch.
+            storage, item = dense.untyped_storage(), dense.element_size()
+            if storage.nbytes() <= min(most, 2 * (end - start)):
+                start, end = 0, storage.nbytes()
             if end - start <= min(most, self._allowance - self._reel.nbytes):
-                lead = dense.data_ptr() % ALIGNMENT // dense.element_size() * dense.element_size()
+                lead = (storage.data_ptr() + start) % ALIGNMENT // item * item
                 copy = torch.zeros(lead + end - start, dtype=torch.uint8, device="cpu")
-                copy[lead:] = bytes_of(dense.untyped_storage())[start:end]
+                copy[lead:] = bytes_of(storage)[start:end]
                 view = view_of(dense, self._copy(copy.untyped_storage()))
-                return view._replace(offset=lead // dense.element_size())
+                return view._replace(offset=view.offset + (lead - start) // item)
         if not self._is_known(state):
             self._take_in(dense, state, is_read)
         if is_read and (held := self._reel.outside.get(state.tape_id)):
