@@ -21,17 +21,17 @@ class Line(NamedTuple):
 
 def innermost_line(place: Mapping[str, Any]) -> Line:
     """The library's line if the place has one, and else its own."""
-    frame = _library_of(place) or place
+    frame = library_of(place) or place
     return Line(frame.get("file"), frame.get("line"))
 
 
 def library_columns(place: Mapping[str, Any]) -> dict[str, Any]:
     """The library's line, flat, for an answer's rows."""
-    frame = _library_of(place) or {}
+    frame = library_of(place) or {}
     return {"library_file": frame.get("file"), "library_line": frame.get("line")}
 
 
-def _library_of(place: Mapping[str, Any]) -> dict[str, Any] | None:
+def library_of(place: Mapping[str, Any]) -> dict[str, Any] | None:
     """Python's own library computes nothing: it only starts a worker, or unpickles a tensor."""
     frame = place.get("library")
     return frame if frame and not _STANDARD.search(frame["file"]) else None

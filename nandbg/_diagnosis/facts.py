@@ -105,7 +105,11 @@ class Facts:
 
     @property
     def were_finite(self) -> bool:
-        return "arguments" in self.details and not any(t["nan"] or t["inf"] for t in self.tensors)
+        """At the first bad element, where that is known."""
+        return "arguments" in self.details and all(
+            math.isfinite(float(t["at"][0])) if t.get("at") else not (t["nan"] or t["inf"])
+            for t in self.tensors
+        )
 
     @property
     def read_inf(self) -> bool:

@@ -161,6 +161,8 @@ def _on_the_first_nan(facts: Facts) -> str | None:
     site, step = later.cause.site, later.cause.birth["step"]
     when = "" if step == facts.cause.birth["step"] else f", at step {step}"
     op = f"{site['op']} in {site['node']}" if site["node"] else site["op"]
+    if site["phase"] == "input":
+        return f"The Inf became NaN outside torch, and came in at {_place(site)}{when}."
     reason = reason_for(later)
     how = reason.what if reason.code == "fully-masked-row" else later.expression(0)
     return f"The Inf became NaN in {op}, at {_place(site)}{when}." + (f" {how}." if how else "")

@@ -56,7 +56,8 @@ def _changed(diagnosis: Diagnosis, inquiry: Inquiry) -> tuple[list[Row], list[st
         said.append("Many samples fail alike, so no one of them is to blame.")
     for attempt in inquiry.get("attempts", []):
         replays.append({**attempt})
-        said.append(f"With {attempt['change']} it {_OUTCOMES[attempt['outcome']]}.")
+        if attempt["outcome"] == "finite" or (diagnosis.cause or {}).get("kind") == "origin":
+            said.append(f"With {attempt['change']} it {_OUTCOMES[attempt['outcome']]}.")
     return replays, said
 
 

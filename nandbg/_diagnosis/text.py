@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
-from nandbg._base.places import innermost_line
+from nandbg._base.places import innermost_line, library_of
 from nandbg._base.text import location, number, printable, short_path
 from nandbg._diagnosis.fields import DiagnosisFields
 from nandbg._format.evidence import COMPILED_REGION, ENVIRONMENT
@@ -28,6 +28,7 @@ _BORN = {"input": "came in as an input", "optimizer": "was born in the optimizer
 _INPUT_OPS = ("lift_fresh", "lift_fresh_copy", "set_")  # names that mean nothing to a user
 _TRAINERS = ("main", "rank", "learner")
 _MAX_STAGES = 10  # about two lines of path
+_MAX_LINKS = 4  # and of chain
 _INDEX = re.compile(r"\[[\d, ]+\]")
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 _ROLES = {
@@ -181,7 +182,7 @@ def underlined(file: str, line: int, source: str, start: int, width: int) -> lis
 
 def in_library(origin: Row) -> list[str]:
     """The library's own line, since one such as `model.learn()` says little by itself."""
-    if not (frame := origin.get("library")):
+    if not (frame := library_of(origin)):
         return []
     gutter, place = " " * len(str(origin["line"])), f"{short_path(frame['file'])}:{frame['line']}"
     source = (frame["source"] or "").strip()
@@ -211,6 +212,7 @@ def _sections(diagnosis: DiagnosisFields) -> Iterator[tuple[str, list[str]]]:
             yield "cause", [(diagnosis.cause or {})["message"]] if is_explained else []
             yield "what", [diagnosis.explanation]
         yield "trend", _trend(diagnosis.trend) if diagnosis.trend and not is_explained else []
+        yield "chain", [_chain(diagnosis.chain)] if len(diagnosis.chain) > 2 else []
         yield "path", [_path(diagnosis)] if diagnosis.path else []
     yield "note", diagnosis.notes
     if diagnosis.unwatched:
@@ -256,6 +258,15 @@ def _trend(trend: Row) -> list[str]:
         del cells[1]
     steps, values = ("".join(text.rjust(width) for text in row) for row in zip(*cells, strict=True))
     return [sentence, f"  step {steps}", f"  value{values}"]
+
+
+def _chain(chain: list[Row]) -> str:
+    """The lines between the cause and the origin, each with what it made of the value."""
+    home, between = chain[-1]["file"], chain[1:-1]
+    stages = [f"{_line(one, home)}: {one['message']}".replace(" ", _NO_BREAK) for one in between]
+    if len(stages) > _MAX_LINKS:
+        stages[_MAX_LINKS // 2 : -_MAX_LINKS // 2] = ["..."]
+    return f" ->{_NO_BREAK}".join(stages)
 
 
 def _path(diagnosis: DiagnosisFields) -> str:
@@ -311,11 +322,17 @@ def _next(diagnosis: DiagnosisFields) -> str:
     origin, trend = diagnosis.origin, diagnosis.trend
     if not (origin and "id" in origin):
         return "run `nandbg why`" if not diagnosis.explanation else "nandbg repl"
-    if diagnosis.capture and len(samples := diagnosis.samples) == 1:
-        index = samples[0]["row" if samples[0]["index"] is None else "index"]
-        if any(str(one["change"]).startswith("without") for one in diagnosis.replays):
-            return f"nandbg replay --without-sample {index}"
+    is_a_sample = (diagnosis.cause or {}).get("kind") == "sample" and len(diagnosis.samples) == 1
+    if is_a_sample and diagnosis.capture and _was_left_out(diagnosis):
+        [sample] = diagnosis.samples
+        index = sample["row"] if sample["index"] is None else sample["index"]
+        return f"nandbg replay --without-sample {index}"
     if trend and trend["quantity"] and trend["file"]:
         place = str(innermost_line(trend))
         return f"nandbg repl, then: history of {place if ' ' not in place else repr(place)}"
     return f"nandbg repl, then: show {origin['id']}"
+
+
+def _was_left_out(diagnosis: DiagnosisFields) -> bool:
+    """In the step that is saved. The sample of an earlier step is not in that."""
+    return any(str(one["change"]).startswith("without") for one in diagnosis.replays)

@@ -111,6 +111,7 @@ class Step:
     remarks: list[str] = field(default_factory=list)
     fails_only_compiled: bool = False
     rows: Rows | None = None
+    noise: set[int] = field(default_factory=set)  # storages that a compiled kernel drew. Not saved
 
     def with_entries(self, entries: list[Entry]) -> "Step":
         used = {view.storage for entry in entries for view in entry.views()}

@@ -79,7 +79,8 @@ class Expansion(private.TransparentMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op = kwargs or {}, describe(func)
         if op.name in _DRAWN:
-            return _DRAWN[op.name](*args)
+            self._step.noise.add(self._operand(drawn := _DRAWN[op.name](*args)).storage)
+            return drawn
         if func.namespace == "prims" or private.is_composite(func):
             with self:
                 if func.namespace == "aten":

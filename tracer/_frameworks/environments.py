@@ -185,7 +185,7 @@ class Environments:
             keys.append(key)
         if any(isinstance(key, str) for key in keys):
             details["key"] = ".".join(map(str, keys))[:200]
-        if (index := _index_among_envs()) is not None:
+        if (index := _index_among_envs(call.env)) is not None:
             details["environment"] = index
         return details, value
 
@@ -269,10 +269,10 @@ def _size_of(value: Any, depth: int = 0) -> float:
     return math.inf if math.isnan(size) else size
 
 
-def _index_among_envs() -> int | None:
+def _index_among_envs(returning: object) -> int | None:
     """Vector environments keep theirs in `envs`, and are further up the stack than those are."""
     owners = owners_on_the_stack()
-    running = {id(owner) for owner, _ in owners}
+    running = {id(returning), *(id(owner) for owner, _ in owners)}
     for _, attributes in owners:
         envs = attributes.get("envs")
         for index, env in enumerate(envs if type(envs) is list and len(envs) > 1 else ()):

@@ -53,6 +53,7 @@ class Batches:
         self._step = step
         self._behind = set(leading_to(step.entries, lambda entry: entry is start))
         self._not_data = learnt_storages(step) | {view.storage for view in step.buffers.values()}
+        self._not_data |= step.noise
         self._made: dict[int, View] = {}  # by storage, as the op that made it shaped it
         self._first: dict[int, tuple[View, Entry]] = {}  # by storage, as it was first read
         self._values: dict[View, Tensor] = {}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nandbg._base.notices import swallowing
 from nandbg._base.op_facts import family_of, names
 from nandbg._format.inquiry import Trouble
 from nandbg._replay.kernels import drawing_from, kernel_named
@@ -90,11 +91,12 @@ def sources(ran: Ran, output: Output, index: Index, trouble: Trouble) -> list[El
     if ran.op.cut is Cut.ROW:  # a saturated softmax has no slope to go by
         return [_largest_in_row(operands[0], index, ran.args[1])]
     operands = [one for one in operands if ran.op.arguments[one.position] not in _NOT_VALUES]
-    try:
-        return _contributing(ran, output, index, operands, trouble)
-    except REFUSALS:  # it has no derivative
-        is_telling = trouble == "large"
-        return [_at_most(one, one.tensor.double().abs()) for one in operands if is_telling]
+    found = []
+    with swallowing("differentiating an op", *REFUSALS):
+        found = _contributing(ran, output, index, operands, trouble)
+    if found or trouble != "large":
+        return found
+    return [_at_most(one, _wide(one.tensor).abs()) for one in operands]  # it has no derivative
 
 
 def _operands(ran: Ran, output: Output) -> Iterator[Element]:

@@ -157,7 +157,7 @@ class Inquirer:
         trouble = next((link["trouble"] for link in links if link["parent"] == 0), None)
         entries = mending.forward_entries(step, birth.site, site_of)
         attempt = None
-        for mend in mending.mends_for(entries[0].name, trouble, dtype) if entries else ():
+        for mend in mending.mends_for(entries[0], trouble, dtype) if entries else ():
             machine = Machine(step, run=mending.Mended(step, entries, mend, site_of).run)
             attempt = Attempt(change=mend.words, outcome=_outcome(machine, question))
             if attempt["outcome"] != "fails":
@@ -181,7 +181,8 @@ class Inquirer:
                 link["name"], tensor = named[one.view.storage]
                 if tensor.requires_grad:
                     link["parameter"] = self._names.of_parameter(tensor)
-                if is_outside and (setting := self._settings.of(tensor)):
+                setting = self._settings.of(tensor)
+                if setting and (is_outside or setting["record"] == link["record"]):
                     link["setting"] = setting
         return [one.link for one in found]
 

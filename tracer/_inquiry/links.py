@@ -60,6 +60,8 @@ class Walk:
             for view in entry.written():
                 self._first_write.setdefault(view.storage, place)
                 self._last_write[view.storage] = place
+        drawn = [entry for entry in self._order if entry.random and not any(entry.read())]
+        self._noise = step.noise | {view.storage for entry in drawn for view in entry.written()}
         self._open: dict[int, int] = {}  # by storage: the link whose writer is still to come
         self.found: list[Found] = []
 
@@ -114,7 +116,8 @@ class Walk:
         else:
             passed = troubles.at_a_birth(ran, value, given)
         if made:
-            link["making"] = made.making
+            is_drawn = made.making == "test" and any(e.view.storage in self._noise for e in given)
+            link["making"] = "random" if is_drawn else made.making
         factor = troubles.largest_number(ran) if trouble == "large" else None
         if made and made.given is not None:
             link["given"] = made.given

@@ -1,6 +1,6 @@
 """Trying a fix at the op that failed: an epsilon, a clamp, or a wider dtype for its line.
 
-A fix applies each time that the op's site runs, as it would in the program. The op's own backward
+A fix applies each time that the op's call runs, as it would in the program. The op's own backward
 reads the changed operand, and a clamp passes no gradient where it held the value back.
 """
 
@@ -15,7 +15,7 @@ from nandbg._base.text import number
 from nandbg._format.inquiry import Trouble
 from nandbg._replay.machine import Machine, run_kernel
 from nandbg._replay.step import Entry, Step, View
-from nandbg.tracer._journal.frames import Owner
+from nandbg.tracer._journal.frames import Frame, Owner
 from nandbg.tracer._journal.sites import Site
 from nandbg.tracer._torch.tensors import dtype_name
 
@@ -32,9 +32,12 @@ class Mend(NamedTuple):
     bounds: tuple[float | None, float | None] | None = None
 
 
-def mends_for(op: str, trouble: Trouble | None, dtype: torch.dtype) -> list[Mend]:
+def mends_for(entry: Entry, trouble: Trouble | None, dtype: torch.dtype) -> list[Mend]:
     """The mildest first. None adds a number that this dtype cannot hold."""
-    name, limits = family_of(op), torch.finfo(dtype)
+    name, limits = family_of(entry.name), torch.finfo(dtype)
+    divisor = entry.args[DIVISORS[name]] if name in DIVISORS else None
+    if type(divisor) is View and not divisor.dtype.is_floating_point and trouble == "small":
+        return [Mend("the count clamped to at least 1", DIVISORS[name], bounds=(1, None))]
     epsilons = [one for one in _EPSILONS if one >= limits.tiny]
     if name in EXPONENTIALS:
         most = 10 if dtype is torch.float16 else 20
@@ -59,14 +62,15 @@ def _inside(name: str, margin: float) -> Mend:
 
 def forward_entries(step: Step, origin: Site, site_of: _SiteOf) -> list[Entry]:
     """The runs of the op that failed, or of the one whose backward did."""
-    if origin.phase != "backward":
-        return [entry for entry in step.entries if entry.site == origin.id]
-    return [entry for entry in step.entries if _is_backward_of(origin, site_of(entry.site))]
+    op = origin.forward_op if origin.phase == "backward" else origin.op
+    sites = {id: site_of(id) for id in {entry.site for entry in step.entries}}
+    alike = {id for id, one in sites.items() if one.op == op and _caller(one) is _caller(origin)}
+    return [one for one in step.entries if one.site in alike and sites[one.site].phase != "backward"]
 
 
 def _is_backward_of(site: Site, forward: Site) -> bool:
-    is_pair = site.phase == "backward" != forward.phase and site.forward_op == forward.op
-    return is_pair and site.stack[-len(forward.stack) :] == forward.stack
+    is_pair = site.phase == "backward" and site.forward_op == forward.op
+    return is_pair and _caller(site) is _caller(forward)
 
 
 class Mended:
@@ -95,7 +99,8 @@ class Mended:
                 args[at] = self._changed(args[at]) if view in self._operands else args[at]
         results = run_kernel(entry, args)
         passing = self._passing if entry in self._last else None
-        if passing is not None and self._mend.bounds and passing.shape == results[0].shape:
+        is_clamped = self._mend.bounds and not self._mend.position
+        if passing is not None and is_clamped and passing.shape == results[0].shape:
             results[0].masked_fill_(~passing, 0)
         return results
 
@@ -161,7 +166,10 @@ class Widened:
             self._are_wide.add(view.storage)
 
 
+def _caller(site: Site) -> Frame | None:
+    """In a library it is the library's: all of a run may lie under one line of the user's."""
+    return next((one for one in site.stack if one.owner is not Owner.TORCH), site.frame)
+
+
 def _line_of(site: Site) -> tuple[str, int] | None:
-    """In a library it is the library's line: all of a run may lie under the user's."""
-    frame = next((one for one in site.stack if one.owner is not Owner.TORCH), site.frame)
-    return (frame.file, frame.line) if frame else None
+    return (frame.file, frame.line) if (frame := _caller(site)) else None

@@ -3,6 +3,7 @@
 import math
 
 from nandbg._base.op_facts import LIMITS
+from nandbg._base.places import innermost_line
 from nandbg._base.text import location, number
 from nandbg._diagnosis.cause.values import Value, Values
 from nandbg._diagnosis.cause.verdict import Blame, Kind, capitalised
@@ -59,7 +60,7 @@ def _described(chain: list[Value], name: str | None) -> tuple[Kind, str, str, st
         kind: Kind = "hyperparameter" if end.site["phase"] == "optimizer" else "constant"
         return kind, f"an epsilon that {end.dtype} cannot hold", message, fix
     if is_dropout(end):
-        message = "Dropout set every value that went into the failing one to 0."
+        message = "Dropout, or a random mask like it, zeroed all that went into the failing value."
         return "random", "dropout", message, "Apply the dropout after that op, or guard the op."
     if end.making == "random":
         return (
@@ -69,8 +70,7 @@ def _described(chain: list[Value], name: str | None) -> tuple[Kind, str, str, st
             None,
         )
     if name:
-        verb = "has been" if end.is_input or end.parameter else "was"
-        message = f"{capitalised(name)} {verb} set to {now} here. {beside_its_like(end)}"
+        message = f"{capitalised(name)} was set to {now} here. {beside_its_like(end)}"
         return "state", name, message, f"Keep {name} in the range that its readers can take."
     if end.is_input:
         message = f"The data that came in here holds {now}. {beside_its_like(end)}"
@@ -80,8 +80,8 @@ def _described(chain: list[Value], name: str | None) -> tuple[Kind, str, str, st
         return "computed", f"an empty selection at {place}", message, None
     if end.given is not None:
         message = f"{op} here brings in the constant {given}."
-        fix = "Use a constant that leaves room for the arithmetic after it." if end.number else None
-        return "constant", f"the constant {given}", message, fix
+        fix = "Use a constant that leaves room for the arithmetic after it."
+        return "constant", f"the constant {given}", message, fix if end.number else None
     if feeds_itself(chain):
         message = f"This value feeds itself from step to step, and has reached {now}."
         fix = "Bound, normalise or reset the state that is carried over."
@@ -104,14 +104,14 @@ def beside_its_like(value: Value) -> str:
 def links_of(chain: list[Value]) -> list[Row]:
     """From after the cause to before the trouble: the last value that each line made."""
     between = [one for one in chain[-2:0:-1] if one.site["file"]]
-    places = [(one.site["file"], one.site["line"], one.site["phase"]) for one in between]
+    places = [(innermost_line(one.site), one.site["phase"]) for one in between]
     last = [one for at, one in enumerate(between) if places[at] not in places[at + 1 : at + 2]]
     if len(last) > _MAX_LINKS:
         last[_MAX_LINKS // 2 : -_MAX_LINKS // 2] = []
     return [
         {
             "kind": "computed",
-            **{key: one.site[key] for key in ("file", "line")},
+            **{key: one.site[key] for key in ("file", "line", "library")},
             "step": one.step,
             "name": one.name,
             "message": f"{_op_of(one)} gave {shown(one.number)}",

@@ -35,11 +35,10 @@ def with_samples(
         message = f"{named} {'is the only one' if len(samples) == 1 else 'are the only ones'} "
         message += f"of its {batch['size']} on which the step fails."
     site = data.site if data and data.site["file"] else blame.site
-    is_from_a_worker = "worker" in batch and site["op"] == "input"
     return replace(
         blame,
         kind="sample",
-        site=getter if getter and is_from_a_worker else site,
+        site=getter if getter and data and "worker" in batch else site,
         subject=subject_of(rows),
         message=f"{message[0].upper()}{message[1:]}".strip(),
         fix="Repair or drop that sample." if len(samples) == 1 else "Repair or drop those samples.",
@@ -48,8 +47,10 @@ def with_samples(
     )
 
 
-def held_by(value: Value) -> str:
-    return f"{shown(value.number)}. {beside_its_like(value)}"
+def held_by(value: Value) -> str | None:
+    """A zero, or a value at the edge of a domain, is not wrong in itself."""
+    is_wrong = value.trouble in ("large", "negative")
+    return f"{shown(value.number)}. {beside_its_like(value)}" if is_wrong else None
 
 
 def _row(batch: Batch, sample: Sample) -> Row:

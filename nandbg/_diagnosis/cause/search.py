@@ -74,13 +74,10 @@ class _Search:
         blame = self._at_the_end(chain, may_be_weights) if len(chain) > 1 else None
         is_on_its_line = all(end.site[key] == own.site[key] for key in ("file", "line"))
         if blame is None or (blame.kind == "computed" and is_on_its_line):
-            # Of values that are all about as large, one had to be the first to fail.
             operands = self.values.operands_of(root)
-            is_one_of_many = all(
-                one.trouble == "large" and (one.share or 0) > 0.5 for one in operands
-            )
             data = None if any(one.is_learnt for one in operands) else walk.data
-            return own if operands and is_one_of_many else self.with_samples(own, data, None)
+            is_shared = any(one.is_one_of_many for one in operands)
+            return own if is_shared else self.with_samples(own, data, None)
         blame = replace(blame, links=[*blame.links, *ends.links_of(chain)])
         if blame.kind == "input":
             return self.with_samples(blame, end, samples.held_by(end))

@@ -63,6 +63,12 @@ class Value:
         return bool(self.setting and self.setting["load_site"]) and not self.is_trained
 
     @property
+    def is_one_of_many(self) -> bool:
+        """Of values that are all about as large, one had to be the first to fail."""
+        is_large = self.trouble == "large" and abs(self.number) > _USUAL_SIZE
+        return is_large and (self.share or 0) > 1 / 2
+
+    @property
     def is_unusual(self) -> bool:
         """Of a value that is small, negative or exact."""
         past, is_rare = self.past, self.share is not None and self.share < _RARE
@@ -145,8 +151,10 @@ class Values:
         return values
 
     def operands_of(self, value: Value) -> list[Value]:
+        if value.is_loaded:
+            return []
         if value.operands is None:
-            is_an_end = value.is_trained or value.is_loaded or value.is_input or not value.stored
+            is_an_end = value.is_trained or value.is_input or not value.stored
             value.operands = [] if is_an_end else self._by_records(value)
             for operand in value.operands if family_of(value.site["op"]) in _COPYING else ():
                 operand.name = operand.name or value.name

@@ -50,12 +50,11 @@ class Blame:
             "subject": self.subject,
             "source": site["source"],
             "columns": None if None in columns else columns,
-            "library": site["library"],
         }
 
 
 def link(kind: Kind, site: Site, step: int, name: str | None, message: str) -> Row:
-    place = {"file": site["file"], "line": site["line"], "step": step}
+    place = {"file": site["file"], "line": site["line"], "library": site["library"], "step": step}
     return {"kind": kind, **place, "name": name, "message": message}
 
 

@@ -5,12 +5,13 @@ or an exact value is passed on by arithmetic alone, so it is followed to its end
 telling end counts.
 """
 
-from nandbg._base.op_facts import SATURATING, family_of
+from nandbg._base.op_facts import SATURATING, family_of, names
 from nandbg._diagnosis.cause.values import Value, Values
 
 _NOTABLE = 0.5  # decades: batches differ by less
 _LEAST_SHARE = 1 / 4  # of an op's excess, that its operand must show: two squarings make the rest
 _MAX_RECORDS = 24  # hops outside the replayed step, each of which takes a few queries
+_DRAWING_MASKS = names("bernoulli native_dropout")
 _FAULTS = ("solver", "wrap", "cast", "epsilon")  # faults in themselves, however often they happen
 
 
@@ -91,7 +92,7 @@ def _rank(end: Value, is_large: bool) -> int:
         return 4 if is_unusual or end.is_loaded else 0
     if end.is_input:
         return 3 if is_unusual else 0
-    if end.making == "random" or is_dropout(end):
+    if end.making == "random":
         return 2 if is_large or end.trouble == "small" else 0
     if end.making in ("constant", "test") and end.trouble != "exact":
         return 2 if is_unusual else 0
@@ -101,5 +102,6 @@ def _rank(end: Value, is_large: bool) -> int:
 
 
 def is_dropout(value: Value) -> bool:
-    """By torch's own name for the function, since its ops differ by device and compiler."""
-    return "dropout" in f"{value.site['via']} {value.site['op']}".lower()
+    """A mask that is drawn at random, by whichever ops the device, the compiler or the user chose."""
+    is_a_mask = value.dtype == "bool" or family_of(value.site["op"]) in _DRAWING_MASKS
+    return value.making == "random" and value.trouble == "small" and is_a_mask

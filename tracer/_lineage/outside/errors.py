@@ -1,6 +1,9 @@
 """NumPy's warnings that it has made NaN or Inf, and which of them an input may have come of."""
 
+import os
 from collections import deque
+
+import numpy as np
 
 from nandbg._format.evidence import NumPyError
 from nandbg.tracer._journal.frames import Owner
@@ -8,6 +11,7 @@ from nandbg.tracer._journal.sites import Site, Sites
 from nandbg.tracer._lineage.outside.flow import can_reach
 from nandbg.tracer._probes.clock import Clock
 
+_NUMPY = os.path.dirname(np.__file__) + os.sep
 _KEPT, _NAMED = 32, 3
 # Of an earlier one, only the source's dataflow is evidence. A rollout may be trained on for a while.
 _RECENT_STEPS = 1000
@@ -25,7 +29,8 @@ class Errors:
         inside: list[str] = []
         for frame in site.stack[: site.stack.index(site.frame)] if site.frame else ():
             owner = frame.code.co_qualname.partition(".")[0]
-            if frame.owner is Owner.LIBRARY and not any(one.startswith(owner) for one in inside):
+            is_named = frame.owner is Owner.LIBRARY and not frame.file.startswith(_NUMPY)
+            if is_named and not any(one.startswith(owner) for one in inside):
                 inside.append(frame.code.co_qualname)
         step = self._clock.step
         error = NumPyError(site=site.id, step=step, message=message, inside=inside[:_NAMED])
