@@ -27,7 +27,8 @@ def question_in(message: wire.Message) -> Question:
     if message["type"] == "unheard":
         stderr = wire.optional_field(message, "stderr", str)
         return _for_diagnosis(lambda source: _unheard(source, stderr), trial, seconds)
-    incident = wire.field(message, "uid", str), wire.field(message, "incident", int)
+    uid = wire.optional_field(message, "uid", str)
+    incident = None if uid is None else (uid, wire.field(message, "incident", int))
     return _for_diagnosis(lambda source: _diagnosis(source, incident), trial, seconds)
 
 

@@ -25,12 +25,16 @@ _START = 1 / 400  # a process's first records, and those just after its harm
 _BEFORE_FIRST_HARM, _BEFORE_OTHER_HARM = 1 / 10, 1 / 200
 _SUMMARIES = 1 / 12
 _STARTS, _HARMS = 8, 16  # processes
+_TROUBLES = 4  # whose onsets are kept, each as much as a later harm
 _LOADERS = 256  # ended loader workers that keep their rows: half the earliest, half the latest
 _LIVE_LAYOUTS = 100_000  # a tracer's caches have forgotten any older one
 
 _HARM = f"""
     SELECT id // {PROCESS_SPAN}, min(next_record_id) FROM raw.incidents
     GROUP BY 1 ORDER BY min(time) LIMIT {_HARMS}"""
+_ONSETS = f"""
+    SELECT id - id % {PROCESS_SPAN} + (details->>'position')::BIGINT FROM raw.warnings
+    WHERE (details->>'position') IS NOT NULL ORDER BY rowid LIMIT {_TROUBLES}"""
 _FORGET_LAYOUTS = f"""
     DELETE FROM raw.layouts WHERE id IN (
         SELECT id FROM raw.layouts
@@ -119,6 +123,9 @@ class Retention:
             before = int(self._capacity * (_BEFORE_OTHER_HARM if order else _BEFORE_FIRST_HARM))
             if harm is not None:
                 ranges.append((max(harm - before, process * PROCESS_SPAN), harm + start))
+        for [onset] in self._connection.execute(_ONSETS).fetchall():
+            before = int(self._capacity * _BEFORE_OTHER_HARM)
+            ranges.append((max(onset - before, onset - onset % PROCESS_SPAN), onset + start))
         return ranges
 
     def _forget_definitions(self) -> None:

@@ -7,6 +7,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from nandbg._base.text import data_frame, printable
+from nandbg._diagnosis.conclusions import sql_with_conclusions
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._diagnosis.model import Diagnosis
 from nandbg._format.sql import Row, Rows
@@ -109,7 +110,7 @@ class Run:
     def sql(self, statement: str, parameters: Sequence[Any] = ()) -> Result:
         """One read-only statement on the views, with `?` for each parameter."""
         with self._context.open() as source:
-            rows = source.sql(statement, list(parameters))
+            rows = sql_with_conclusions(source, statement, list(parameters))
         return Result(rows.columns, rows.rows)
 
 

@@ -7,6 +7,7 @@ from nandbg._base.errors import NandbgError
 from nandbg._format.sql import Rows
 from nandbg.repl import _help
 from nandbg.repl._answers import (
+    causes,
     checkpoint,
     clipping,
     curves,
@@ -33,7 +34,7 @@ from nandbg.repl._sql import lookups
 from nandbg.repl._sql.selection import selection_of
 
 # The commands whose rule in the grammar is not named for their first word.
-_RULE_STARTING_WITH = {"clipping": "clipped", "last": "healthy", "loss": "terms"}
+_RULE_STARTING_WITH = {"clipping": "clipped", "last": "healthy", "loss": "terms", "which": "sample"}
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,15 @@ _AT_THE_HARM = "It is about the harm's step, or else the last. `at step N` picks
 
 # Keyed by the sentence's rule in the grammar.
 COMMANDS = {
-    "why": Command("why", "what was harmed, and where that began", verdict.diagnosis),
+    "why": Command(
+        "why",
+        "what was harmed, and where that began",
+        verdict.diagnosis,
+        details="`why at step N` says what was unusual in that step, or that nothing was.",
+    ),
+    "cause": Command("cause", "what to change, and the chain from there", causes.cause),
+    "sample": Command("which sample", "the samples that are to blame", causes.sample),
+    "large": Command("why is log_std large", "what made a parameter grow", causes.large),
     "path": Command("path", "the ops from the origin to the harm", verdict.path),
     "dismissed": Command("dismissed", "births that did no harm, and why", verdict.dismissed_births),
     "ops": Command(
@@ -142,7 +151,8 @@ COMMANDS = {
         "replay in float64",
         "run the harmed step again",
         replays.replay,
-        details="Alone, it runs the step as it was. `on cuda:0` picks a device.",
+        details="Alone, it runs the step as it was. `on cuda:0` picks a device, and "
+        "`without sample 7` leaves one out.",
     ),
     "values": Command(
         "values of train.py:14",
@@ -182,7 +192,7 @@ COMMANDS = {
     "headroom": Command("headroom", "how close the run came to overflowing", headroom.headroom),
     "compare": Command(
         "compare with train",
-        "the same, beside another run",
+        "the same beside another run, and where they part",
         headroom.compare,
         details="With no name, it is the run before this one.",
     ),

@@ -15,7 +15,7 @@ from nandbg._base.errors import reason_of
 from nandbg._base.notices import log_swallowed, notice
 from nandbg._store.launch import Launch
 from nandbg._store.settings import launch_for
-from nandbg.tracer._types import Compiled, OnHarm, ProbeName, ProbeUnavailable
+from nandbg.tracer._types import Compiled, OnHarm, OnWarning, ProbeName, ProbeUnavailable
 
 if TYPE_CHECKING:
     from nandbg.tracer._session import Session
@@ -33,6 +33,7 @@ def install(
     compiled: Compiled | None = None,
     budget: int | str | None = None,
     capture: int | str | None = None,
+    on_warning: OnWarning | None = None,
 ) -> None:
     """Start recording. Call it before or after the model is built; calling it again is harmless.
 
@@ -48,7 +49,11 @@ def install(
         NANDBG_BUDGET, else 1 GB.
     capture: the largest failing step that is saved, likewise, or "off" to replay nothing. By
         default NANDBG_CAPTURE, else 2 GB.
+    on_warning: is called with the diagnosis when the run is ruined without a NaN, as by a loss
+        that leaps and stays high. Such a warning never reaches `on_harm`.
     """
+    if not (on_warning is None or callable(on_warning)):
+        raise ValueError(f"on_warning must be a function, not {on_warning!r}")
     import torch  # noqa: F401  # first, since in a child process this joins the inherited run
 
     current = _session.launch if _session else Launch.inherited()
@@ -71,7 +76,7 @@ def install(
         uninstall()
         _start(launch, is_root)
     if _session is not None:
-        _session.configure(launch, on_harm)
+        _session.configure(launch, on_harm, on_warning)
 
 
 def uninstall() -> None:

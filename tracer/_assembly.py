@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
+from nandbg._format.inquiry import Inquiry
 from nandbg._store.launch import Launch
 from nandbg._store.settings import STATISTICS, choice
 from nandbg.tracer._capture.captures import Captures, Compiled
@@ -36,6 +38,7 @@ from nandbg.tracer._harm.step_log import StepLog
 from nandbg.tracer._harm.steps import Steps
 from nandbg.tracer._harm.streaks import Streaks
 from nandbg.tracer._harm.testing import Testing
+from nandbg.tracer._harm.troubles.watch import Troubles
 from nandbg.tracer._harm.waits import Waits
 from nandbg.tracer._hooks.conversions import ConversionHooks
 from nandbg.tracer._hooks.endings import EndingHooks
@@ -81,6 +84,8 @@ from nandbg.tracer._probes.scanner import Scanner
 from nandbg.tracer._probes.switch import Switch
 from nandbg.tracer._torch.next_call import NextModuleCall
 from nandbg.tracer._torch.patches import Patches
+
+T = TypeVar("T")
 
 
 class Parts(NamedTuple):
@@ -178,12 +183,36 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
     )
     recorder = Recorder(sites, storages, writer, scanner, intake, tracker)
 
+    # Replaying.
+    graphs = Graphs()
+    lines = Lines(sites, frames, graphs)
+    refiner = Refiner(storages, writer, clock, taints, reader, recorder)
+    known = Compiled(graphs, lines, refiner)
+    settings = Settings(storages, writer)
+    inquirer = Inquirer(sites, names, writer, reader, tape, settings)
+    captures = Captures(journal, sites, names, writer, scanner, tape, keeper, known, inquirer)
+
+    def replaying(run: Callable[[], T]) -> T:
+        was_hidden = interceptor.hide_thread(True)
+        try:
+            backlog.settle()
+            with scanner.at_once():
+                return run()
+        finally:
+            interceptor.hide_thread(was_hidden)
+
+    def ask_of_loss(loss: float, bound: float) -> tuple[Inquiry, Path | None]:
+        return replaying(lambda: captures.inquire(loss, bound))
+
+    test_the_harm = functools.partial(testing.run, captures.replay, refiner.refined)
+    response.before_reporting(lambda: switch.guarded(replaying, test_the_harm))
+
     # Steps.
     gauge = Gauge(storages, scanner, reader, writes, backlog)
     log = StepLog(writer, graph, clock, counters)
     early_warning = EarlyWarning(sites, layouts, writer, clock, calm, findings)
     meter = Meter(journal, sites, interceptor.costs)
-    settings = Settings(storages, writer)
+    troubles = Troubles(sites, names, writer, clock, gauge, findings, ask_of_loss)
     steps = Steps(
         switch,
         sites,
@@ -199,32 +228,16 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
         keeper,
         Waits(sites, writer, backlog),
         Optimizers(journal, names, clock, settings),
+        troubles,
     )
     graph_watch = GraphWatch(sites, names, gauge, damage, findings)
-
-    # Replaying.
-    graphs = Graphs()
-    lines = Lines(sites, frames, graphs)
-    refiner = Refiner(storages, writer, clock, taints, reader, recorder)
-    known = Compiled(graphs, lines, refiner)
-    inquirer = Inquirer(sites, names, writer, reader, tape, settings)
-    captures = Captures(journal, sites, names, writer, scanner, tape, keeper, known, inquirer)
-
-    def replay() -> None:
-        was_hidden = interceptor.hide_thread(True)
-        try:
-            backlog.settle()
-            with scanner.at_once():
-                testing.run(captures.replay, refiner.refined)
-        finally:
-            interceptor.hide_thread(was_hidden)
-
-    response.before_reporting(lambda: switch.guarded(replay))
 
     # Attaching to torch, Python and the frameworks.
     endings = EndingHooks(switch, backlog, exits, response)
     compiled = CompiledRegions(switch, interceptor, sites, scanner, intake, tape, known, patches)
-    in_environments = EnvironmentBirths(journal, sites, scanner, clock, births, escapes, handoffs)
+    in_environments = EnvironmentBirths(
+        journal, sites, scanner, clock, births, escapes, handoffs, troubles.outlier
+    )
     TrainingHooks(switch, graph, steps, response).install(patches)
     ConversionHooks(switch, outgoing).install(patches)
     GraphHooks(switch, scanner, backlog, findings, graph_watch, response).install(patches)

@@ -17,7 +17,7 @@ from nandbg.tracer._frameworks.roles import started_earlier
 from nandbg.tracer._probes.native import build
 from nandbg.tracer._probes.probe import ProbeKind
 from nandbg.tracer._torch.patches import Patches
-from nandbg.tracer._types import OnHarm, ProbeUnavailable
+from nandbg.tracer._types import OnHarm, OnWarning, ProbeUnavailable
 
 # A forked child cannot use its parent's devices, not even to free an event or pinned memory.
 _inherited: list[object] = []
@@ -44,12 +44,16 @@ class Session:
     def continues_as(self, launch: Launch) -> bool:
         return launch.run == self.launch.run and launch.probe in ("auto", self._probe_name)
 
-    def configure(self, launch: Launch, on_harm: OnHarm | None) -> None:
+    def configure(
+        self, launch: Launch, on_harm: OnHarm | None, on_warning: OnWarning | None
+    ) -> None:
         """An explicit `install()`. It opens the ring, so that a bad store is reported at once."""
         self.launch = replace(launch, probe=self.launch.probe)
         self._export(self.launch)
         if on_harm is not None:
             self._parts.response.choose(on_harm)
+        if on_warning is not None:
+            self._parts.response.on_warning = on_warning
         self._parts.compiled.set_eager(launch.compiled == "eager")
         self._parts.captures.set_limit(launch.capture)
         self._guarded(self._journal.open)

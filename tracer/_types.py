@@ -7,6 +7,7 @@ from nandbg._diagnosis.model import Diagnosis
 
 ProbeName = Literal["auto", "native", "python"]
 Compiled = Literal["keep", "eager"]
+OnWarning = Callable[[Diagnosis], object]
 OnHarm = Literal["report", "raise"] | Callable[[Diagnosis], object]
 
 

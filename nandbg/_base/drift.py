@@ -1,6 +1,7 @@
 """Telling whether a series of numbers has drifted, and since when. It knows nothing of traces.
 
-There are three questions. `Approach` asks, during a run, whether a quantity is on course for a
+`Level` follows a loss during a run, and says what would be a leap and whether it has run away.
+`Approach` asks, during a run, whether a quantity is on course for a
 limit. `excursions` asks how the last value of a finished series stands out, and `start_of_drift`
 whether it got there gradually. `departure` asks when a series left its early range for good.
 """
@@ -9,7 +10,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import median
 from typing import Literal, NamedTuple
 
@@ -28,6 +29,10 @@ _SCALES = 9  # so the slowest drift that shows takes 4^8 windows for each point
 _POINTS = 6  # fewer rise steadily by chance too often
 _COUNTER_POWER = 3  # of the step: a sum of sums of a counter grows no faster
 _HORIZON = 3.0  # it must be on course to arrive within this many times the span it was seen for
+
+_RECENT_BLOCKS = 3
+_LEAP = 100.0  # times a loss's spread: heavy tails at a batch size of 1 reach about half of that
+_RUNAWAY_DECADES = 4  # above its best: a critic's loss grows by two or three as the returns do
 
 
 @dataclass
@@ -194,3 +199,42 @@ def _beyond_from(distances: list[float], bound: float) -> int:
 
 def _decades(value: float) -> float:
     return math.log10(max(value, _TINY))
+
+
+class Level:
+    """Where a loss has lately been, and where it began. It is fed a block of steps at a time."""
+
+    def __init__(self) -> None:
+        self._blocks: deque[list[float]] = deque(maxlen=_RECENT_BLOCKS)
+        self.start = self.peak = 0.0  # the largest sizes, in the first block and in all
+        self.usual = self.spread = 0.0
+        self.leap_at = math.inf
+        self.best, self.left_best_at = math.inf, 0  # the least median size, and a step
+        self._decades_reached_at: list[int] = []  # each one above the best
+
+    def add(self, block: list[float], step: int) -> None:
+        """`step` is the one after the block."""
+        self._blocks.append(block)
+        sizes, recent = sorted(map(abs, block)), sorted(chain.from_iterable(self._blocks))
+        self.start, self.peak = self.start or sizes[-1], max(self.peak, sizes[-1])
+        self.usual = recent[len(recent) // 2]
+        # A loss that is mostly 0 has only its peak to go by.
+        high = recent[len(recent) * 9 // 10]
+        self.spread = max(high - self.usual, abs(self.usual)) or self.peak
+        self.leap_at = self.usual + _LEAP * self.spread if self.spread else math.inf
+        if not (size := sizes[len(sizes) // 2]):
+            return
+        self.best = min(self.best, size)
+        if size <= 2 * self.best:
+            self.left_best_at = step
+        decades = int(math.log10(size) - math.log10(self.best))
+        reached = self._decades_reached_at[:decades]
+        self._decades_reached_at = reached + [step] * (decades - len(reached))
+
+    @property
+    def has_run_away(self) -> bool:
+        """Far above both its best and its start, and not slowing, as one that follows returns does."""
+        steps = self._decades_reached_at
+        if len(steps) < _RUNAWAY_DECADES or abs(self.usual) < _LEAP * self.start:
+            return False
+        return steps[-1] - steps[-2] <= 2 * (steps[-2] - steps[-3]) + len(self._blocks[-1])

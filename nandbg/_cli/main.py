@@ -50,6 +50,7 @@ environment:
 
 exit status: 0 answered, whatever the verdict; 1 error; 2 usage. `run` exits as its program does,
 or under --fail-on-harm with 3 on harm, and with 1 instead of 0 if the verdict is unknown.
+Under --fail-on-warning it exits with 4 if the run was ruined without a NaN.
 """
 
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 from nandbg._base import platform
 from nandbg._base.errors import NandbgError
 from nandbg._base.notices import notice
-from nandbg._cli.harm_check import HARMED, failure_of
+from nandbg._cli.harm_check import HARMED, TROUBLED, Checks, failure_of
 from nandbg._cli.options import add_address
 from nandbg._reading.runs import OpenRun, RemoteTrace, TracePath
 from nandbg._reading.unheard import unheard_findings
@@ -41,6 +41,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--fail-on-harm", action="store_true", help=f"exit with status {HARMED} if there was harm"
     )
+    parser.add_argument(
+        "--fail-on-warning",
+        action="store_true",
+        help=f"exit with status {TROUBLED} if it was ruined without a NaN, as by a loss spike",
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -64,7 +69,8 @@ def main(options: Namespace) -> int:
     except (NandbgError, OSError) as error:
         notice(f"{error} The rest of the run waits on this disk, for the next command to store.")
         traces = None
-    if options.fail_on_harm and (failure := failure_of(launch, traces, status)):
+    checks = Checks(options.fail_on_harm, options.fail_on_warning)
+    if any(checks) and (failure := failure_of(launch, traces, status, checks)):
         return failure
     return platform.end_as_child_did(status)
 

@@ -8,6 +8,7 @@ from nandbg._base.text import plural
 from nandbg._diagnosis import public
 from nandbg._diagnosis.cause.arrivals import on_numpy_on_the_way
 from nandbg._diagnosis.cause.search import cause_of_birth
+from nandbg._diagnosis.cause.troubles import cause_of_trouble
 from nandbg._diagnosis.cause.verdict import Blame, link
 from nandbg._diagnosis.crossings import Crossings
 from nandbg._diagnosis.explanation import what_happened
@@ -25,7 +26,7 @@ from nandbg._diagnosis.reasons import FIND_THE_COMPILED_LINE, Reason, reason_for
 from nandbg._diagnosis.story import consequences, story_of
 from nandbg._diagnosis.tested import with_replay
 from nandbg._diagnosis.trend import trend_behind
-from nandbg._format.evidence import REPLAYED, Provenance
+from nandbg._format.evidence import REPLAYED, TROUBLES, Provenance
 from nandbg._format.inquiry import Inquiry
 from nandbg._format.sql import Row, Source
 from nandbg._reading import births, evidence, inquiries, numbering, pasts, watched
@@ -34,6 +35,7 @@ from nandbg._reading.evidence import Cause, Hop, Incident, SiteFate
 from nandbg._reading.verdict import status_of, trials_of
 
 _SELECTING = names("where index masked_select masked_fill masked_fill_ nan_to_num")
+_EXPLAINED = 8  # troubles, the earliest: each rank of a job may have the same
 # The code at the origin is unsound in itself, whatever brought it to light.
 _IDIOMS = ("softmax-without-maximum", "all-targets-ignored", "impossible-alignment")
 
@@ -46,21 +48,24 @@ def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnos
     story = [over_all_ranks(one, incidents) for one in story]
     trial, trials = story[0]["trial"] if story else None, trials_of(source).dicts()
     status, ending = status_of(source), ending_of(source)
+    warnings = [
+        w for w in _warnings(source, crossings) if trial is None or w["trial"] in (trial, None)
+    ]
     if story:
         replay = evidence.replay_of(source, story[0]["id"])
         inquiry = inquiries.inquiry_of(source, story[0]["id"])
         diagnosis = with_replay(_of_harm(source, crossings, story, inquiry), replay, inquiry)
         remarks = [on_the_others(incidents, story[0]), status.doubt]
     else:
-        diagnosis = Diagnosis(
-            status.verdict, explanation=status.doubt or _summary(source, bool(ending))
-        )
+        has_trouble = bool(ending) or any(one["code"] in TROUBLES for one in warnings)
+        summary = status.doubt or _summary(source, has_trouble)
+        diagnosis = Diagnosis(status.verdict, explanation=summary)
         remarks = []
+    saved = None if story else next(filter(None, (one["capture"] for one in warnings)), None)
     return replace(
         diagnosis,
-        warnings=[
-            w for w in _warnings(source, crossings) if trial is None or w["trial"] in (trial, None)
-        ],
+        warnings=warnings,
+        capture=diagnosis.capture or saved,
         notes=[*diagnosis.notes, *filter(None, [*remarks, on_the_trials(trials, trial)])],
         unwatched=unwatched(source),
         trials=trials,
@@ -105,9 +110,8 @@ def _of_harm(
 
 
 def _chain(blame: Blame, origin: Cause, reason: Reason) -> list[Row]:
-    first = link(blame.kind, blame.site, blame.step, blame.name, blame.message)
     last = link("origin", origin.site, origin.birth["step"], None, f"{reason.what}.")
-    return [last] if blame.kind == "origin" else [first, *blame.links, last]
+    return [last] if blame.kind == "origin" else [*blame.chain(), last]
 
 
 def _fixes(
@@ -147,7 +151,13 @@ def dropped_by(source: Source, origin: Cause, incident: Incident) -> SiteFate | 
 def _warnings(source: Source, crossings: Crossings) -> list[Row]:
     stored = evidence.warnings(source)
     causes = crossings.causes(stored)
-    warnings = [public.warning(one, causes[one["id"]]) for one in stored]
+    troubles = [one["id"] for one in stored if one["code"] in TROUBLES][:_EXPLAINED]
+    warnings = [
+        public.warning(
+            one, causes[one["id"]], cause_of_trouble(source, one) if one["id"] in troubles else None
+        )
+        for one in stored
+    ]
     if lost := watched.lost_records(source):
         message = (
             f"the daemon fell behind, and {plural(lost.records, 'record')} from steps "
@@ -158,10 +168,10 @@ def _warnings(source: Source, crossings: Crossings) -> list[Row]:
     return warnings
 
 
-def _summary(source: Source, has_died: bool) -> str:
+def _summary(source: Source, has_trouble: bool) -> str:
     (state, steps), born = watched.progress(source), births.count(source)
     span = f"in {plural(steps, 'step')}" if steps else "and no optimizer step"
-    harm = "No harm from NaN or Inf" if has_died else "No harm"
+    harm = "No harm from NaN or Inf" if has_trouble else "No harm"
     sentence = f"{harm} {span}{' so far' if state == 'running' else ''}."
     if not born.births:
         return f"{sentence} No op made NaN or Inf."

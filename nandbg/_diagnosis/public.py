@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from nandbg._diagnosis.cause.verdict import Blame
 from nandbg._format.sql import Row
 from nandbg._reading.evidence import Cause, Hop, Incident, TracerWarning
 
@@ -33,13 +34,23 @@ def harm(incident: Incident) -> Row:
     return {**fields, "counters": incident["details"].get("counters", {})}
 
 
-def warning(found: TracerWarning, causes: list[Cause]) -> Row:
-    return {**_picked(found, *_WARNING), "origin": origin(causes[0]) if causes else None}
+def warning(found: TracerWarning, causes: list[Cause], blame: Blame | None) -> Row:
+    return {
+        **_picked(found, *_WARNING),
+        "origin": origin(causes[0]) if causes else None,
+        "cause": blame.row() if blame else None,
+        "samples": blame.samples if blame else [],
+        "chain": blame.chain() if blame else [],
+        "fixes": [blame.fix] if blame and blame.fix else [],
+        "capture": found["details"].get("capture"),
+    }
 
 
 def warning_of_the_run(code: str, step: int, message: str) -> Row:
     """One that belongs to no line or process."""
-    return {**dict.fromkeys([*_WARNING, "origin"]), "code": code, "step": step, "message": message}
+    unknown = dict.fromkeys([*_WARNING, "origin", "cause"])
+    empty: Row = {"samples": [], "chain": [], "fixes": [], "capture": None}
+    return {**unknown, **empty, "code": code, "step": step, "message": message}
 
 
 def _picked(row: Mapping[str, object], *names: str) -> Row:

@@ -9,7 +9,7 @@ from typing import Any
 from nandbg._base.places import innermost_line, library_of
 from nandbg._base.text import location, number, printable, short_path
 from nandbg._diagnosis.fields import DiagnosisFields
-from nandbg._format.evidence import COMPILED_REGION, ENVIRONMENT
+from nandbg._format.evidence import COMPILED_REGION, ENVIRONMENT, TROUBLES
 from nandbg._format.sql import Row
 
 _WIDTH = 80  # columns: the narrowest usual terminal
@@ -42,8 +42,10 @@ _ROLES = {
 
 
 def report(diagnosis: DiagnosisFields) -> str:
-    sections = [line for label, texts in _sections(diagnosis) for line in _section(label, texts)]
+    sections = [line for label, texts in _sections(diagnosis) for line in section(label, texts)]
     start = _with_the_cause(diagnosis) if _lies_upstream(diagnosis) else in_brief(diagnosis)
+    if (trouble := leading_trouble(diagnosis)) and trouble["cause"]:
+        start += "\n\n" + "\n".join(cause_block(trouble["cause"]))
     return printable("\n\n".join(filter(None, [start, "\n".join(sections)])))
 
 
@@ -53,6 +55,12 @@ def in_brief(diagnosis: DiagnosisFields) -> str:
     if origin:
         blocks.append("\n".join([snippet(origin), *in_library(origin)]))
     return printable("\n\n".join(blocks))
+
+
+def leading_trouble(diagnosis: DiagnosisFields) -> Row | None:
+    """The first that ruined a run in which nothing was harmed by NaN."""
+    troubles = (one for one in diagnosis.warnings if one["code"] in TROUBLES)
+    return None if diagnosis.harm else next(troubles, None)
 
 
 def _lies_upstream(diagnosis: DiagnosisFields) -> bool:
@@ -68,13 +76,13 @@ def _with_the_cause(diagnosis: DiagnosisFields) -> str:
     blocks = [
         [_wrapped(headline(diagnosis))],
         cause_block(cause),
-        [*_section("origin", [diagnosis.explanation]), snippet(origin), *in_library(origin)],
+        [*section("origin", [diagnosis.explanation]), snippet(origin), *in_library(origin)],
     ]
     return "\n\n".join(map("\n".join, blocks))
 
 
 def cause_block(cause: Row) -> list[str]:
-    lines = _section("cause", [cause["message"]])
+    lines = section("cause", [cause["message"]])
     if not cause["file"]:
         return lines
     place, code, _ = underlined(cause["file"], cause["line"], cause["source"] or "", 0, 0)
@@ -88,11 +96,24 @@ def worst_of(diagnosis: DiagnosisFields) -> Row:
 
 def headline(diagnosis: DiagnosisFields) -> str:
     if diagnosis.harm is None:
-        sentences = [_ending(diagnosis.ending, with_message=True), diagnosis.explanation]
+        ending = _ending(diagnosis.ending, with_message=True)
+        sentences = [_trouble(leading_trouble(diagnosis)), ending, diagnosis.explanation]
     else:  # a report of harm quotes the error elsewhere, if it belongs to that
         is_told = any(one["kind"] in ("exception", "exit") for one in diagnosis.incidents)
         sentences = [_harm(diagnosis), _ending(diagnosis.ending, with_message=not is_told)]
     return f"{diagnosis.verdict}: {' '.join(filter(None, sentences))}"
+
+
+def _trouble(warning: Row | None) -> str:
+    if warning is None:
+        return ""
+    why = f" That is because of {warning['cause']['subject']}." if warning["cause"] else ""
+    return f"but in trouble. {_warning(warning)}{why}"
+
+
+def _warning(warning: Row) -> str:
+    trial = f" of trial {warning['trial']}" if warning.get("trial") else ""
+    return f"At step {warning['step']}{trial}, {warning['message']} [{warning['code']}]."
 
 
 def _ending(ending: Row | None, with_message: bool) -> str:
@@ -212,24 +233,41 @@ def _sections(diagnosis: DiagnosisFields) -> Iterator[tuple[str, list[str]]]:
             yield "cause", [(diagnosis.cause or {})["message"]] if is_explained else []
             yield "what", [diagnosis.explanation]
         yield "trend", _trend(diagnosis.trend) if diagnosis.trend and not is_explained else []
-        yield "chain", [_chain(diagnosis.chain)] if len(diagnosis.chain) > 2 else []
+        yield "chain", [chain_in_words(diagnosis.chain)] if len(diagnosis.chain) > 2 else []
         yield "path", [_path(diagnosis)] if diagnosis.path else []
     yield "note", diagnosis.notes
     if diagnosis.unwatched:
         yield "unseen", [f"Not watched: {'; '.join(diagnosis.unwatched)}."]
+    trouble = leading_trouble(diagnosis)
     for warning in diagnosis.warnings:
-        trial = f" of trial {warning['trial']}" if warning.get("trial") else ""
-        yield (
-            "warn",
-            [f"At step {warning['step']}{trial}, {warning['message']} [{warning['code']}]."],
-        )
+        yield "warn", [] if warning is trouble else [_warning(warning)]
+    if trouble:
+        yield from _on_the_trouble(trouble, diagnosis.capture)
     yield "tested", [diagnosis.tested or ""]
     yield "help", [" ".join(diagnosis.fixes)]
     if diagnosis.harm is not None:
         yield "next", [_next(diagnosis)]
 
 
-def _section(label: str, texts: list[str]) -> list[str]:
+def _on_the_trouble(trouble: Row, capture: str | None) -> Iterator[tuple[str, list[str]]]:
+    proved = [one for one in trouble["samples"] if one["proved"]]
+    yield (
+        "chain",
+        [chain_in_words([*trouble["chain"], trouble])] if len(trouble["chain"]) > 1 else [],
+    )
+    yield "tested", ["Replayed without it, that step's loss is ordinary."] if proved else []
+    yield "help", trouble["fixes"]
+    if len(proved) == 1 and capture:
+        yield "next", [_without(proved[0])]
+    else:
+        yield "next", [f"nandbg repl, then: why at step {trouble['step']}"]
+
+
+def _without(sample: Row) -> str:
+    return f"nandbg replay --without-sample {sample['row' if sample['index'] is None else 'index']}"
+
+
+def section(label: str, texts: list[str]) -> list[str]:
     """A text that starts with a space is a table's row, and is not wrapped."""
     lines = [
         line
@@ -260,7 +298,7 @@ def _trend(trend: Row) -> list[str]:
     return [sentence, f"  step {steps}", f"  value{values}"]
 
 
-def _chain(chain: list[Row]) -> str:
+def chain_in_words(chain: list[Row]) -> str:
     """The lines between the cause and the origin, each with what it made of the value."""
     home, between = chain[-1]["file"], chain[1:-1]
     stages = [f"{_line(one, home)}: {one['message']}".replace(" ", _NO_BREAK) for one in between]
@@ -324,9 +362,7 @@ def _next(diagnosis: DiagnosisFields) -> str:
         return "run `nandbg why`" if not diagnosis.explanation else "nandbg repl"
     is_a_sample = (diagnosis.cause or {}).get("kind") == "sample" and len(diagnosis.samples) == 1
     if is_a_sample and diagnosis.capture and _was_left_out(diagnosis):
-        [sample] = diagnosis.samples
-        index = sample["row"] if sample["index"] is None else sample["index"]
-        return f"nandbg replay --without-sample {index}"
+        return _without(diagnosis.samples[0])
     if trend and trend["quantity"] and trend["file"]:
         place = str(innermost_line(trend))
         return f"nandbg repl, then: history of {place if ' ' not in place else repr(place)}"

@@ -5,7 +5,7 @@ pass every `Number` that is read back through `float()`.
 """
 
 from enum import StrEnum
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict, get_args
 
 Number = float | str
 Counters = dict[str, int]  # a framework's own step numbers, by the names in schema.COUNTERS
@@ -23,9 +23,15 @@ HarmKind = Literal[
     "exit",
 ]
 SkippedBy = Literal["guard", "gradient guard", "scaler"]
-WarningCode = Literal[
-    "approaching-limit", "gradients-scrubbed", "loss-scale-collapse", "steps-skipped"
+# Each ruins a run without any NaN.
+TroubleCode = Literal[
+    "loss-spike", "diverged", "dead-gradients", "updates-stalled", "state-poisoned"
 ]
+TROUBLES: tuple[TroubleCode, ...] = get_args(TroubleCode)
+WarningCode = (
+    Literal["approaching-limit", "gradients-scrubbed", "loss-scale-collapse", "steps-skipped"]
+    | TroubleCode
+)
 Fate = Literal["absorbed", "tested", "overwritten", "left torch", "sent", "scrubbed", "skipped"]
 Route = Literal["numpy", "pickle", "collective", "environment"]  # to another process
 
@@ -167,3 +173,12 @@ class IncidentDetails(Extent, total=False):
     type: str  # of an exception
     skipped_by: SkippedBy
     is_uncleared: bool  # the same value stayed in the gradients from one skipped update to the next
+    # Of a trouble without NaN. Records, sites and parameters are as their own process numbers them.
+    until: int  # the step at which it was certain
+    position: int  # among the records, at its onset
+    parameter: int  # one that it concerns
+    record: int  # that wrote a poisoned state
+    outlier: Number  # that an environment gave, and that poisoned one
+    guard: int  # the site of the test that keeps the updates from being made
+    setting: str  # the hyperparameter that makes them nothing
+    capture: str  # the path of the step at its onset

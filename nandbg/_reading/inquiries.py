@@ -32,6 +32,14 @@ def inquiry_at(source: Source, process: int, step: int) -> Inquiry:
     return inquiry_of(source, rows[0][0]) if rows else Inquiry()
 
 
+def leaps(source: Source, process: int) -> list[int]:
+    """The steps whose losses were inquired into."""
+    statement = f"""
+        SELECT (details->>'of_the_loss_at')::BIGINT AS at_step FROM raw.inquiries
+        WHERE finding_id // {PROCESS_SPAN} = {process} AND at_step IS NOT NULL"""
+    return [step for [step] in source.sql(statement).rows]
+
+
 def outliers(source: Source) -> list[Outlier]:
     statement = "SELECT site_id, step, details FROM raw.outliers JOIN sites ON site = site_id"
     return [

@@ -34,6 +34,11 @@ def full_names(source: Source, process: int) -> dict[int, str]:
     return dict(source.sql(_FULL_NAMES.format(process=process)).rows)
 
 
+def ids_and_names(source: Source, process: int) -> dict[int, str]:
+    """The same, by the trace's ids."""
+    return {process * PROCESS_SPAN + n: name for n, name in full_names(source, process).items()}
+
+
 def all_names(source: Source) -> list[str]:
     """Those of every process, each once and in alphabetical order."""
     statement = "SELECT DISTINCT name FROM raw.parameters WHERE name IS NOT NULL ORDER BY name"

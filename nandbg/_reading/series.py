@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from nandbg._base import drift
 from nandbg._base.errors import NandbgError
+from nandbg._format.evidence import TROUBLES
 from nandbg._format.schema import PROCESS_SPAN
 from nandbg._format.sql import Source, id_list
 
@@ -83,10 +84,26 @@ def span_of(
     return Span(process, int(max(first, start)), int(min(last, end)))
 
 
-def of_steps(source: Source, span: Span, column: str, points: int) -> Series:
+def of_steps(source: Source, span: Span, column: str, points: int) -> dict[str, Series]:
+    """One for each optimizer, by its name."""
     where = f"process = {span.process} AND {column} IS NOT NULL"
-    pooled = _pooled(source, span, points, rows="steps", key="0", where=where, figure=column)
-    return Series(column.replace("_", " "), pooled.get(0, []))
+    key = "coalesce(optimizer_name, '')"
+    pooled = _pooled(source, span, points, rows="steps", key=key, where=where, figure=column)
+    title = column.replace("_", " ")
+    return {
+        name: Series(f"{title} of {name}" if name and len(pooled) > 1 else title, its_points)
+        for name, its_points in pooled.items()
+    }
+
+
+def onsets(source: Source, span: Span) -> dict[int, str]:
+    """The troubles without NaN that began in these steps: their codes, by the step."""
+    found: dict[int, list[str]] = {}
+    statement = f"SELECT step, code FROM raw.warnings WHERE id // {PROCESS_SPAN} = {span.process}"
+    for step, code in source.sql(f"{statement} ORDER BY step, id").rows:
+        if code in TROUBLES and span.first <= step <= span.last:
+            found.setdefault(step, []).append(code)
+    return {step: " and ".join(codes) for step, codes in found.items()}
 
 
 def of_sites(

@@ -53,6 +53,10 @@ def weight_norms(source: Source, parameter: int, step: int) -> list[Point]:
     return _series(source, "raw.gradients", "weight_norm", f"parameter_id = {parameter}", step)
 
 
+def gradient_norms(source: Source, parameter: int, step: int) -> list[Point]:
+    return _series(source, "raw.gradients", "grad_norm", f"parameter_id = {parameter}", step)
+
+
 def losses(source: Source, optimizer: int, step: int) -> list[Point]:
     return _series(source, "raw.steps", "loss", f"optimizer_id = {optimizer}", step)
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nandbg._base.text import plural
+from nandbg._format.evidence import TROUBLES
+from nandbg._format.schema import PROCESS_SPAN
 from nandbg._format.sql import Rows, Source, Unstored
 from nandbg._reading.watched import blind_spots
 
@@ -15,8 +17,10 @@ _STATUS = f"""
         (SELECT coalesce(sum(records), 0) FROM gaps WHERE reason = 'lost evidence'),
         (SELECT min(failure) FROM processes),
         (SELECT min(concat(pid, ' on ', host)) FROM processes WHERE {_SILENT})"""
-_OF_LAUNCH = """
-    SELECT count(*) > 0, coalesce(bool_or(process IN (SELECT process FROM incidents)), false)
+_OF_LAUNCH = f"""
+    SELECT count(*) > 0, coalesce(bool_or(process IN (SELECT process FROM incidents)), false),
+        coalesce(bool_or(process IN (
+            SELECT id // {PROCESS_SPAN} FROM raw.warnings WHERE code IN {TROUBLES})), false)
     FROM raw.processes WHERE launched_as = ?"""
 _TRIALS = f"""
     SELECT trial,
@@ -35,6 +39,7 @@ class Status:
 
     verdict: Verdict
     doubt: str | None  # why harm may have gone unseen, or what is known of harm that is not stored
+    is_troubled: bool = False  # it has been warned of a trouble without NaN
 
 
 def status_of(source: Source) -> Status:
@@ -62,13 +67,13 @@ def status_of(source: Source) -> Status:
 def status_of_launch(source: Source, launch: str) -> Status | None:
     """For the processes that descend from one `nandbg run`. None if this run has none of them."""
     unstored = [one for one in source.unstored() if one.launched_as == launch]
-    [[has_any, is_harmed]] = source.sql(_OF_LAUNCH, [launch]).rows
+    [[has_any, is_harmed, is_troubled]] = source.sql(_OF_LAUNCH, [launch]).rows
     if is_harmed or any(one.harm for one in unstored):
-        return Status("harmed", None)
+        return Status("harmed", None, is_troubled)
     whole = status_of(source)
     if not (has_any or unstored) and source.sql("FROM raw.processes LIMIT 1").rows:
         return None
-    return Status("unknown" if whole.doubt else "healthy", whole.doubt)
+    return Status("unknown" if whole.doubt else "healthy", whole.doubt, is_troubled)
 
 
 def trials_of(source: Source) -> Rows:

@@ -90,6 +90,7 @@ def _header(step: Step, runs: Mapping[int, Runs]) -> bytes:
         "origin": step.origin,
         "remarks": step.remarks,
         "fails_only_compiled": step.fails_only_compiled,
+        "bound": step.bound,
         "rows": step.rows and _packed_rows(step.rows, step),
     }
     packed: bytes = msgpack.packb(header, unicode_errors="replace")
@@ -213,6 +214,7 @@ def _step_of(header: dict[str, Any]) -> Step:
         origin=header["origin"] and _place(header["origin"]),
         remarks=list(map(str, header["remarks"])),
         fails_only_compiled=bool(header["fails_only_compiled"]),
+        bound=None if header.get("bound") is None else float(header["bound"]),
         rows=_rows(*header["rows"]) if header.get("rows") else None,
     )
     step.places = {one.site: step.places.get(one.site) or _place({}) for one in step.entries}

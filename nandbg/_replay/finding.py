@@ -19,7 +19,7 @@ def step_at(path: Path) -> Step:
 def step_of(run: OpenRun) -> tuple[Path, Step]:
     """It is looked for beside the trace, since the two may have been moved."""
     diagnosis = diagnose(run.for_verdict())
-    if diagnosis.verdict != "harmed":
+    if diagnosis.verdict != "harmed" and diagnosis.capture is None:
         raise NandbgError(f"there is no step to replay: the verdict is {diagnosis.verdict}.")
     if diagnosis.capture is None:
         unknown = "Its tracer ran with capture=off, was an older one, or was killed first."
@@ -33,5 +33,5 @@ def step_of(run: OpenRun) -> tuple[Path, Step]:
             "there, or pass it to `nandbg replay`."
         )
     step = step_at(path)
-    step.origin = diagnosis.origin  # it may lie in another process than the one that saved this
+    step.origin = diagnosis.origin or step.origin  # that may lie in another process than this step
     return path, step

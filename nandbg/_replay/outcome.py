@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nandbg._base.errors import NandbgError
-from nandbg._base.text import json_ready, location, paragraph, printable
+from nandbg._base.text import json_ready, location, number, paragraph, printable
 from nandbg._diagnosis.text import snippet
 from nandbg._format.sql import Row, Rows
 from nandbg._replay.machine import REFUSALS, Machine, is_at_hand
@@ -67,6 +67,11 @@ def replay(
                 return Replay("differs", change, step.number, None, [refusal(step, entry, error)])
     if refused := ", ".join(sorted(machine.left_as_they_were)):
         notes.append(f"These ops refused the change, and ran as they were: {refused}.")
+    if step.bound is not None and spread.loss is not None:
+        said = f"Its loss is {number(spread.loss)}, and would not be a leap under {number(step.bound, 2)}."
+        if not spread.loss < step.bound:
+            return Replay("fails", change, step.number, step.origin, [said, *notes])
+        notes.insert(0, said)
     if spread.failure is None:
         is_expected = change or step.fails_only_compiled
         return Replay("finite" if is_expected else "differs", change, step.number, None, notes)
@@ -112,6 +117,10 @@ def refusal(step: Step, entry: Entry, error: Exception) -> str:
     return f"{entry.name} at {where} could not be run: {cause[:200].rstrip('.')}."
 
 
+def is_failing(step: Step, target: Tensor) -> bool:
+    return kind_of(target) is not None or (step.bound is not None and float(target) >= step.bound)
+
+
 def kind_of(tensor: Tensor) -> str | None:
     """`nan` if it holds one, else `inf` if it holds one."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
@@ -141,6 +150,7 @@ class _Spread:
         self._seen: set[View] = set()
         self.failure: _Source | None = None
         self.origin_recurred = False
+        self.loss: float | None = None  # if it is a step whose loss leapt
 
     def follow(self, entry: Entry) -> None:
         read = [source for view in entry.read() if (source := self._source_of(view, entry))]
@@ -148,6 +158,8 @@ class _Spread:
         for output, value in zip(entry.outputs, values, strict=True):
             view = output.value if isinstance(output.value, View) else output.value.values
             self._seen.add(view)
+            if output.is_target and self._step.bound is not None:
+                self.loss = float(value.sum())
             if kind := kind_of(value):
                 source = self._sources[view.storage] = _passed_on(kind, read, entry)
                 self.origin_recurred |= entry.is_origin

@@ -111,6 +111,7 @@ class Step:
     remarks: list[str] = field(default_factory=list)
     fails_only_compiled: bool = False
     rows: Rows | None = None
+    bound: float | None = None  # of a step whose loss leapt: it fails if the loss is not below this
     noise: set[int] = field(default_factory=set)  # storages that a compiled kernel drew. Not saved
 
     def with_entries(self, entries: list[Entry]) -> "Step":

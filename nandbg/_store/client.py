@@ -154,10 +154,10 @@ class Client:
         return Rows(reply["columns"], reply["rows"])
 
     def diagnose(
-        self, run: str, *, trial: str | None, incident: tuple[str, int], timeout: float
+        self, run: str, *, trial: str | None, incident: tuple[str, int] | None, timeout: float
     ) -> dict[str, Any]:
-        """The fields of a `Diagnosis` of an incident, given by its process's uid and its number."""
-        uid, number = incident
+        """The fields of a `Diagnosis` of the run, or of an incident: its process's uid and number."""
+        uid, number = incident or (None, None)
         asked = {"run": run, "trial": trial, "uid": uid, "incident": number}
         reply = self._ask("diagnose", timeout, seconds=float(timeout), **asked)
         return dict(reply["diagnosis"])

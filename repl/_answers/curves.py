@@ -14,6 +14,7 @@ from nandbg.repl._context.answer import Answer, empty, incomplete
 from nandbg.repl._context.context import Context
 from nandbg.repl._context.defaults import span_in
 from nandbg.repl._context.nearby import unknown_name
+from nandbg.repl._language.mistakes import Mistake, listed
 from nandbg.repl._language.parser import Clause, branches, tokens
 from nandbg.repl._show.plot import COLUMNS, picture
 from nandbg.repl._show.tables import history_table
@@ -23,6 +24,7 @@ from nandbg.repl._sql.filters import scope_of, where_clause
 
 _POINTS = 400  # enough to date a change to within a quarter of a percent of the run
 _TABLES = 3  # of 20 rows each, which is already more than a screen
+_PICTURES = 4  # one for each optimizer
 _SPIKE = 100  # times the median; batches seldom differ by so much
 _NARROW = "`named OP`, `in forward` or `in backward` picks another."
 _NORMS = {"gradient_norm": "grad_norm", "weight_norm": "weight_norm"}
@@ -63,23 +65,37 @@ def plot(context: Context, sentence: Clause) -> Answer:
         if curve is not None:
             shown = _of_training(source, span, curve)
         elif sites := _sites_in(source, sentence):
-            shown, remarks = _of_a_site(source, span, sites)
+            one, remarks = _of_a_site(source, span, sites)
+            shown = {"": one}
         else:
             return _nothing_at(source, sentence)
-    rows = Rows(["step", "min", "max", "first_bad_step"], [list(point) for point in shown.points])
-    if not shown.points:
-        return Answer(rows, instead=f"no {shown.title} was recorded")
-    return Answer(rows, "\n".join(filter(None, [picture(shown, span.first), *remarks])))
+        onsets = series.onsets(source, span)
+    points = [[*point, name or None] for name, one in shown.items() for point in one.points]
+    rows = Rows(["step", "min", "max", "first_bad_step", "optimizer_name"], points)
+    if len(shown) == 1:
+        rows = Rows(rows.columns[:-1], [point[:-1] for point in points])
+    if not points:
+        return Answer(rows, instead=f"no {next(iter(shown.values())).title} was recorded")
+    pictures = [picture(one, span.first, onsets) for one in list(shown.values())[:_PICTURES]]
+    if len(shown) > _PICTURES:
+        remarks.append(paragraph(f"`of NAME` picks one of {listed(list(shown), 'and')}."))
+    return Answer(rows, "\n".join(filter(None, ["\n\n".join(pictures), *remarks])))
 
 
-def _of_training(source: Source, span: Span, curve: Clause) -> Series:
-    if curve.data not in _NORMS:
-        return series.of_steps(source, span, curve.data, COLUMNS)
+def _of_training(source: Source, span: Span, curve: Clause) -> dict[str, Series]:
+    """By the optimizer's name, where each has a curve of its own."""
     pattern = next(iter(tokens(curve)), None)
+    title = curve.data.replace("_", " ") + (f" of {pattern}" if pattern else "")
+    if curve.data not in _NORMS:
+        found = series.of_steps(source, span, curve.data, COLUMNS)
+        chosen = {name: one for name, one in found.items() if pattern is None or pattern in name}
+        if pattern and found and not chosen:
+            hint = f"The optimizers are {listed(list(found), 'and')}."
+            raise Mistake.at(pattern, f"no optimizer is named `{pattern}`", hint)
+        return chosen or {"": Series(title, [])}
     where = conditions.under("name", pattern) if pattern else "true"
     parts = series.of_parameters(source, span, _NORMS[curve.data], COLUMNS, where)
-    title = curve.data.replace("_", " ") + (f" of {pattern}" if pattern else "")
-    return Series(title, series.combined(list(parts.values()), span, COLUMNS))
+    return {"": Series(title, series.combined(list(parts.values()), span, COLUMNS))}
 
 
 def _of_a_site(source: Source, span: Span, sites: set[int]) -> tuple[Series, list[str | None]]:

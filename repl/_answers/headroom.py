@@ -6,9 +6,10 @@ from typing import NamedTuple
 from nandbg._base import op_facts
 from nandbg._base.errors import NandbgError
 from nandbg._base.places import innermost_line, library_columns
-from nandbg._base.text import number, paragraph
+from nandbg._base.text import number, paragraph, plural
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._format.sql import Row, Rows, Source
+from nandbg._reading.parting import Parting, parting
 from nandbg._reading.ranges import RunRange, operand_sites, ranges_until_harm
 from nandbg._reading.runs import OpenRun, TracePath, find_run, traces_in
 from nandbg.repl._context.answer import Answer
@@ -73,10 +74,13 @@ def headroom(context: Context, _: Clause) -> Answer:
 
 
 def compare(context: Context, sentence: Clause) -> Answer:
-    with context.open() as source:
-        new, path = _margins(source), source.path
-    with OpenRun(_other_run(context, sentence, path)) as other:
-        old, [[name]] = _margins(other), other.sql("SELECT name FROM run").rows
+    with context.open() as source, OpenRun(_other_run(context, sentence, source.path)) as other:
+        new, old, [[name]] = (
+            _margins(source),
+            _margins(other),
+            other.sql("SELECT name FROM run").rows,
+        )
+        parted, shared = parting(source, other)
     rows, table, pairs = [], [], []
     for margin in (*_closest(old)[: _SHOWN // 2], *_closest(new)[: _SHOWN // 2]):
         pair = {"old": _counterpart(margin, old), "new": _counterpart(margin, new)}
@@ -94,10 +98,24 @@ def compare(context: Context, sentence: Clause) -> Answer:
     least = [next((one.room for one in _closest(run)), "unknown") for run in (new, old)]
     headline = f"This run's least room is {least[0]}, against {least[1]} in {name}."
     shown = _table(table, "old", "new")
-    text = f"{paragraph(headline)}\n{shown}\n{paragraph(_ROOM)}"
+    text = f"{paragraph(_where_they_part(parted, shared), headline)}\n{shown}\n{paragraph(_ROOM)}"
     columns = "quantity phase op node file line old_value old_decades new_value new_decades"
-    columns += " module library_file library_line"
+    columns += " module library_file library_line parted_step parted_module"
+    rows = [
+        {**row, "parted_step": parted and parted.step, "parted_module": parted and parted.module}
+        for row in rows
+    ]
     return Answer(Rows.of(columns, rows), text, instead=_NOTHING)
+
+
+def _where_they_part(parted: Parting | None, shared: int) -> str | None:
+    if parted is None:
+        return f"The runs agree in all {plural(shared, 'step')} that both have." if shared else None
+    if parted.op is None:
+        return f"The runs first part at step {parted.step}."
+    inside = f" in {parted.module}" if parted.module else ""
+    place = f"{parted.op}{inside}, at {innermost_line(parted._asdict())}"
+    return f"The runs first part at step {parted.step}, in {parted.phase}: {place}."
 
 
 def _table(rows: list[Row], *figures: str) -> str:

@@ -23,7 +23,10 @@ _MOST_ROWS = 10_000  # elements: more are for Python
 def replay(context: Context, sentence: Clause) -> Answer:
     from nandbg._replay import outcome
 
-    result = outcome.replay(_step(context), _named(sentence, "dtype"), _named(sentence, "device"))
+    dtype, device, without = (_named(sentence, rule) for rule in ("dtype", "device", "without"))
+    result = outcome.replay(
+        _step(context), dtype, device, None if without is None else int(without)
+    )
     return Answer(outcome.as_row(result), str(result))
 
 

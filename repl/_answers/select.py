@@ -8,6 +8,7 @@ from functools import partial
 
 from nandbg._base.errors import NandbgError
 from nandbg._base.text import plural
+from nandbg._diagnosis.conclusions import sql_with_conclusions
 from nandbg._format.sql import Rows, Source
 from nandbg._reading.library import with_libraries
 from nandbg._reading.ranges import summaries_are_finite
@@ -147,7 +148,7 @@ def views(context: Context, sentence: Clause) -> Answer:
 
 def sql(context: Context, statement: str) -> Answer:
     with context.open() as source:
-        rows = source.sql(statement)
+        rows = sql_with_conclusions(source, statement)
     if rows.columns == ["explain_key", "explain_value"]:  # a plan is a drawing, not a table
         return Answer(rows, "\n".join(str(plan).rstrip() for _, plan in rows.rows))
     return _found(context, rows, as_table, None)

@@ -3,13 +3,17 @@
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._diagnosis.dismissed import dismissed
 from nandbg._render import why
+from nandbg.repl._answers.unusual import at_step
 from nandbg.repl._context.answer import Answer
 from nandbg.repl._context.context import Context
 from nandbg.repl._language.parser import Clause
 from nandbg.repl._show import tables
+from nandbg.repl._sql.filters import scope_of
 
 
-def diagnosis(context: Context, _: Clause) -> Answer:
+def diagnosis(context: Context, sentence: Clause) -> Answer:
+    if (scope := scope_of(sentence)).limits_steps:
+        return at_step(context, scope)
     with context.open() as source:
         if context.format != "table":
             return Answer(None, why.why(source.for_verdict(), context.format))

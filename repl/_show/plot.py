@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from statistics import median
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ COLUMNS = 66  # with the labels, it fits 80
 _ROWS = 12  # with the title and the axis, it fits 24
 _OUTLIER = 100  # times the median: on a linear scale, the other values would share one row
 _LEAST_DECADES = 2  # of a sparkline's height, so that noise looks flat
-_HIGH, _LOW, _BAD = "*", ".", "x"
+_HIGH, _LOW, _BAD, _ONSET = "*", ".", "x", "^"
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -25,7 +25,7 @@ class _Scale(NamedTuple):
     value_at: Callable[[float], float]
 
 
-def picture(series: Series, first: int) -> str:
+def picture(series: Series, first: int, onsets: Mapping[int, str]) -> str:
     points, values = series.points, series.values
     scale = _scale_for(values)
     is_log = scale.name == "log"
@@ -34,8 +34,12 @@ def picture(series: Series, first: int) -> str:
     rows = _ROWS if height else 1
     grid = [[" "] * COLUMNS for _ in range(rows + 2)]  # with a row for NaN, and one for log(0)
     last = points[-1].step
+
+    def column_of(step: int) -> int:
+        return min(round((step - first) / (last - first or 1) * (COLUMNS - 1)), COLUMNS - 1)
+
     for point in points:
-        column = round((point.step - first) / (last - first or 1) * (COLUMNS - 1))
+        column = column_of(point.step)
         for value, mark in ((point.low, _LOW), (point.high, _HIGH)):
             if value == 0 and is_log:
                 grid[-1][column] = mark
@@ -53,7 +57,10 @@ def picture(series: Series, first: int) -> str:
     shown = [line for row, line in enumerate(lines) if 0 < row <= rows or set(grid[row]) != {" "}]
     axis = f"{'step':>10}  {first:<{COLUMNS // 2}}{last if last != first else '':>{COLUMNS // 2}}"
     title = paragraph(f"{series.title} ({scale.name} scale)")
-    return "\n".join([title, *shown, f"{'':>10} +{'-' * COLUMNS}", axis.rstrip(), *_legend(series)])
+    marked = set(map(column_of, onsets))
+    rule = "".join(_ONSET if column in marked else "-" for column in range(COLUMNS))
+    begun = [f"{'':>12}{_ONSET} {codes}, from step {step}" for step, codes in onsets.items()]
+    return "\n".join([title, *shown, f"{'':>10} +{rule}", axis.rstrip(), *_legend(series), *begun])
 
 
 def _legend(series: Series) -> list[str]:

@@ -1,14 +1,16 @@
-"""At a run's first harm: replaying the step, comparing it with the records, and saving it."""
+"""At a run's first harm, or a leap of its loss: replaying the step, comparing it with the records, and saving it."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
 from nandbg._base.errors import reason_of
-from nandbg._base.notices import is_from_a_signal_handler, log_swallowed
+from nandbg._base.notices import is_from_a_signal_handler, log_swallowed, swallowing
 from nandbg._base.text import location
 from nandbg._format.events import InquiryEvent, ReplayEvent
 from nandbg._format.evidence import ReplayDetails
@@ -28,13 +30,15 @@ from nandbg.tracer._journal.journal import Journal, Priority
 from nandbg.tracer._journal.names import Names
 from nandbg.tracer._journal.sites import Sites
 from nandbg.tracer._lineage.labels import Label
-from nandbg.tracer._measure.stats import Stats
+from nandbg.tracer._measure.stats import UNSCANNED, Stats
 from nandbg.tracer._probes.scanner import Scanner
 from nandbg.tracer._probes.tape import Tape, Taped
 from nandbg.tracer._probes.writer import RecordWriter
 from nandbg.tracer._torch.tensors import dense_part, view_of
 
 SECONDS = 20.0  # for all the runs of one step: the program waits meanwhile
+# A leap may come to nothing, so it gets less of the run's time and of the disk.
+LEAP_SECONDS, _LEAP_BYTES = 5.0, 2**28
 
 
 class Compiled(NamedTuple):
@@ -109,6 +113,50 @@ class Captures:
         self._journal.emit(Priority.FINDING, ReplayEvent(incident, details))
         self._journal.emit(Priority.FINDING, InquiryEvent(incident, inquiry))
 
+    def inquire(self, loss: float, bound: float) -> tuple[Inquiry, Path | None]:
+        """Into the step that is under way, whose loss has leapt to this. The tape runs on."""
+        deadline, inquiry = time.monotonic() + LEAP_SECONDS, Inquiry()
+        with swallowing("replaying a leap of the loss"):
+            found = self._step_of_loss(self._tape.take(), loss) if self._limit else None
+            if found is None or any(entry.op == unwinding.GRAPH for entry in found.step.entries):
+                return inquiry, None
+            step, target = found.step, found.step.entries[-1].outputs[0]
+            trial = tried(step, self._scanner, found.recorded, deadline)
+            if trial.refusal or trial.first_difference:
+                return inquiry, None
+            step.bound, step.origin = (
+                bound,
+                {**step.places[step.entries[-1].site], "step": step.number},
+            )
+            inquiry = self._inquirer.into_a_loss(step, target, deadline)
+            uid = f"{self._journal.identity['uid']}-{step.number}"
+            path = self._journal.launch.store.capture(self._journal.run, uid)
+            save_within(step, trial.read, path, min(self._limit, _LEAP_BYTES), deadline)
+            return inquiry, path if path.exists() else None
+        return inquiry, None
+
+    def _step_of_loss(self, taped: Taped, loss: float) -> _Found | None:
+        whole = unwinding.step_on(taped)
+        ring, end = self._writer.ring, self._writer.position()
+        recorded = unwinding.recorded_figures(taped, whole, ring, end)
+        alike = [
+            entry
+            for entry in whole.entries
+            if self._sites.is_differentiated(entry.site) and len(entry.outputs) <= 2
+            if isinstance(view := entry.outputs[0].value, View) and math.prod(view.shape) == 1
+            if math.isclose(recorded.get(entry.outputs[0], UNSCANNED).norm, abs(loss), rel_tol=1e-6)
+        ]
+        if not alike:
+            return None
+        self._name_tensors(whole)
+        for entry in whole.entries:
+            for output in entry.outputs:
+                output.is_target = output is alike[-1].outputs[0]
+        whole.number, alike[-1].is_origin = alike[-1].step, True
+        return self._completed(
+            whole.with_entries(leading_to(whole.entries, has_target)), taped, recorded
+        )
+
     def _replay(self, taped: Taped, label: Label, details: ReplayDetails, inquiry: Inquiry) -> None:
         deadline = time.monotonic() + SECONDS
         if (found := self._step_behind(taped, label)) is None:
@@ -168,7 +216,10 @@ class Captures:
         target.is_target = True
         whole.number = max(entry.step for entry in whole.entries if has_target(entry))
         self._name_tensors(whole)
-        step = whole.with_entries(leading_to(whole.entries, lambda one: one.step == whole.number))
+        entries = leading_to(whole.entries, lambda one: one.step == whole.number)
+        return self._completed(whole.with_entries(entries), taped, recorded)
+
+    def _completed(self, step: Step, taped: Taped, recorded: dict[Output, Stats]) -> _Found:
         sites = {entry.site for entry in step.entries}
         step.places = {id: unwinding.place_of(self._sites.by_id(id)) for id in sites}
         return _Found(step, recorded, unwinding.fill(step, taped))

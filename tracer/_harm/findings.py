@@ -11,12 +11,14 @@ from nandbg._diagnosis.model import Diagnosis
 from nandbg._format.events import (
     EndingEvent,
     IncidentEvent,
+    InquiryEvent,
     ProcessUpdate,
     SuspicionEvent,
     UnwatchedEvent,
     WarningEvent,
 )
-from nandbg._format.evidence import HarmKind, IncidentDetails, WarningCode
+from nandbg._format.evidence import HarmKind, IncidentDetails, TroubleCode, WarningCode
+from nandbg._format.inquiry import Inquiry
 from nandbg.tracer._harm.catching import is_caught_at
 from nandbg.tracer._harm.counters import CounterSource
 from nandbg.tracer._harm.response import Harm, Response
@@ -30,6 +32,7 @@ from nandbg.tracer._probes.clock import Clock, Moment
 
 _MAX_RAISED = 200  # incidents of one kind that are stored for a program that catches each
 _MAX_SUSPICIONS = 200  # that are stored: a program that has cleared so many will clear the next
+_MAX_TROUBLES = 5  # of one kind: more in one run are no news
 # A run may recover from these, so what goes wrong after them is still followed exactly.
 _PASSING: tuple[HarmKind, ...] = ("choice",)
 # These are found in the middle of an op, and no backward pass or step need follow.
@@ -72,6 +75,7 @@ class Findings:
         self._standing: Suspicion | None = None  # if the process is killed
         self._stored_suspicions = 0
         self._warned: set[WarningCode] = set()
+        self._troubles: Counter[TroubleCode] = Counter()
         self._unwatched: set[str] = set()
         self._has_stepped = False
 
@@ -176,6 +180,23 @@ class Findings:
         event = WarningEvent(self._cite(label), code, step, site.id, message, {})
         self._journal.emit(Priority.FINDING, event)
         notice(printable(f"warning at step {step} [{code}]: {message}"))
+
+    def trouble(
+        self, code: TroubleCode, step: int, site: Site, message: str, details: IncidentDetails
+    ) -> None:
+        """`step` is where it began."""
+        self._troubles[code] += 1
+        if self._troubles[code] > _MAX_TROUBLES or self.is_harmed:
+            return
+        details = {**details, "until": self._clock.step}
+        event = WarningEvent(self._cite(()), code, step, site.id, message, details)
+        self._journal.emit(Priority.FINDING, event)
+        self._response.hold_warning()
+        notice(printable(f"warning at step {step} [{code}]: {message}. `nandbg why` explains."))
+
+    def inquired(self, inquiry: Inquiry) -> None:
+        """Into a loss that leapt. It is kept whatever follows, since that may be harm."""
+        self._journal.emit(Priority.FINDING, InquiryEvent(self._cite(()), inquiry))
 
     def note_unwatched(self, what: str, hides_harm: bool = False) -> None:
         if what not in self._unwatched:

@@ -1,6 +1,7 @@
 """Each optimizer's name, its own count of steps, and its settings as they change."""
 
 import itertools
+import math
 import operator
 import os
 import weakref
@@ -32,7 +33,9 @@ class Known:
 
     id: int
     name: str
+    generation: int = 0  # another for each new set of parameters, as in the next fold
     steps: int = 0
+    rate_raised_at: float = -math.inf  # a step
     changes: int = 0
     given: list[Any] = field(default_factory=list)  # the settings, as the program's own objects
     stored: dict[int, dict[str, float]] = field(default_factory=dict)  # by group
@@ -43,7 +46,7 @@ class Optimizers:
 
     def __init__(self, journal: Journal, names: Names, clock: Clock, settings: Settings) -> None:
         self._journal, self._names, self._clock, self._settings = journal, names, clock, settings
-        self._numbers = itertools.count(1)
+        self._numbers, self._generations = itertools.count(1), itertools.count(1)
         self._live: Cache[int, tuple[weakref.ref[Optimizer], Known]] = Cache()  # by id()
         self._alike: Cache[tuple[object, ...], Known] = Cache()
 
@@ -52,9 +55,11 @@ class Optimizers:
         if live is not None and live[0]() is optimizer:
             return live[1]
         parameters = parameters_of(optimizer)
-        self._settings.before_training(parameters)
+        are_new = self._settings.before_training(parameters)
         key = (type(optimizer), *map(self._names.of_parameter, parameters))
         known = self._alike.get(key) or self._alike.put(key, self._define(optimizer, parameters))
+        if are_new or not known.generation:
+            known.generation = next(self._generations)
         return self._live.put(id(optimizer), (weakref.ref(optimizer), known))[1]
 
     def _define(self, optimizer: Optimizer, parameters: list[Tensor]) -> Known:
@@ -81,6 +86,8 @@ class Optimizers:
             now, before = _settings_in(group), known.stored.get(number)
             if before is not None and not _has_moved(before, now, known.changes):
                 continue
+            if before is not None and now.get("lr", 0) > 2 * before.get("lr", 0):
+                known.rate_raised_at = self._clock.step
             known.stored[number], known.changes = now, known.changes + 1
             ids = [] if before is not None else list(map(self._names.of_parameter, group["params"]))
             step, site = self._clock.step, site_of(optimizer)

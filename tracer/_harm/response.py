@@ -36,6 +36,8 @@ class Response:
     def __init__(self, journal: Journal, action: Action) -> None:
         self._journal, self._action = journal, action
         self._pending: Harm | None = None
+        self.on_warning: Callable[[Diagnosis], object] | None = None
+        self._is_warned = False
         self._has_reported = self._has_called = False
         self._lock = threading.RLock()
         self._first: list[Callable[[], object]] = []
@@ -59,8 +61,15 @@ class Response:
         """Of several before the next `act`, the first counts."""
         self._pending = self._pending or harm
 
+    def hold_warning(self) -> None:
+        self._is_warned = self.on_warning is not None
+
     def act(self, may_interrupt: bool = True) -> None:
         """Call this only where the program's own exception would be expected."""
+        if self._is_warned and may_interrupt:
+            self._is_warned = False
+            if self.on_warning is not None and (warned := self._from_daemon(None)):
+                self.on_warning(warned)
         if self._pending is None:
             return
         with self._lock:
@@ -72,7 +81,7 @@ class Response:
             return
         for prepare in self._first if is_first else ():
             prepare()
-        diagnosis = self._from_daemon(harm.incident) or harm.unaided
+        diagnosis = (self._from_daemon(harm.incident) if harm.incident else None) or harm.unaided
         if is_first:
             _show(diagnosis, harm.unaided)
         if action == "raise":
@@ -98,13 +107,13 @@ class Response:
     def _from_daemon(self, incident: int | None) -> Diagnosis | None:
         journal, deadline = self._journal, time.monotonic() + _DIAGNOSIS_SECONDS
         with swallowing("asking for the diagnosis"):  # the harm itself must still be reported
-            if incident is None or not journal.flush(_DIAGNOSIS_SECONDS):
+            if not journal.flush(_DIAGNOSIS_SECONDS):
                 return None
             with platform.standard_descriptors_filled(), Client(journal.launch.store) as client:
                 fields = client.diagnose(
                     journal.run,
                     trial=journal.launch.trial,
-                    incident=(journal.identity["uid"], incident),
+                    incident=(journal.identity["uid"], incident) if incident else None,
                     timeout=deadline - time.monotonic(),
                 )
             return Diagnosis(**fields)

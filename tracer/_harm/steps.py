@@ -24,6 +24,7 @@ from nandbg.tracer._harm.outcomes import Outcomes
 from nandbg.tracer._harm.parameters import ParameterWatch
 from nandbg.tracer._harm.readings import Gauge, Readings
 from nandbg.tracer._harm.step_log import StepLog
+from nandbg.tracer._harm.troubles.watch import Course, Troubles
 from nandbg.tracer._harm.waits import Waits
 from nandbg.tracer._journal.sites import Site, Sites
 from nandbg.tracer._lineage.labels import Label
@@ -44,11 +45,19 @@ class _Step:
     """What has been seen of the step that is under way."""
 
     loss: float | None = None
+    peak: float | None = None  # the largest of its losses, where gradients are accumulated
+    largest: float = 0  # of its gradients' norms, in a calm step
     optimizer: Known | None = None
+    course: Course | None = None
     is_scaled: bool = False
     is_skipped: bool = False
     applied: dict[int, Measure] = field(default_factory=dict)  # by the parameter's id()
     leaves: dict[int, Tensor] = field(default_factory=dict)  # the parameters, with no optimizer
+
+    def had(self, loss: float) -> None:
+        self.loss = loss
+        if self.peak is None or loss > self.peak:
+            self.peak = loss
 
 
 class Steps:
@@ -70,8 +79,9 @@ class Steps:
         keeper: Keeper,
         waits: Waits,
         optimizers: Optimizers,
+        troubles: Troubles,
     ) -> None:
-        self._optimizers = optimizers
+        self._optimizers, self._troubles = optimizers, troubles
         self._calm, self._meter, self._keeper, self._waits = calm, meter, keeper, waits
         self._switch, self._sites, self._gauge, self._log = switch, sites, gauge, log
         self._damage, self._outcomes, self._watch = damage, outcomes, watch
@@ -90,8 +100,9 @@ class Steps:
             self._read_loss(loss)
 
     def before_backward(self, roots: Sequence[object]) -> None:
+        self._troubles.backward()
         if (loss := self._calm.loss(tuple(roots))) is not None:
-            self._step.loss = loss
+            self._step.had(loss)
             self._outcomes.before_backward(is_scaled=False)
             return
         self._calm.set(False)
@@ -113,14 +124,14 @@ class Steps:
                 lambda: self._judge_loss(step, value(), gauge.writes.label_of(writer), site)
             )
         elif math.isfinite(loss := dense.item()):
-            step.loss = loss
+            step.had(loss)
             self._later(self._outcomes.finite_loss)
         else:
             site = self._sites.here("backward", "backward")
             self._judge_loss(step, loss, gauge.reader.label_of(dense, site), site)
 
     def _judge_loss(self, step: _Step, loss: float, label: Label, site: Site) -> None:
-        step.loss = loss
+        step.had(loss)
         if math.isfinite(loss):
             self._outcomes.finite_loss()
         else:
@@ -165,6 +176,7 @@ class Steps:
             return
         self._meet(optimizer)
         if largest := self._calm.gradients(parameters_of(optimizer), self._step.applied):
+            self._step.largest = largest
             self._keeper.before_update(optimizer, largest, is_settled=True)
             if type(optimizer) in PLAIN_OPTIMIZERS:
                 self._calm.update()
@@ -195,8 +207,12 @@ class Steps:
             self._keeper.before_update(optimizer, largest, not self._outcomes.is_unsettled)
 
     def _meet(self, optimizer: Optimizer) -> None:
-        known = self._step.optimizer = self._optimizers.of(optimizer)
+        step = self._step
+        known = step.optimizer = self._optimizers.of(optimizer)
+        course = step.course = self._troubles.course_of(known)
         self._optimizers.note_settings(optimizer, known, self._site)
+        if step.peak is not None and step.peak > course.loss.level.leap_at:
+            self._troubles.leapt(course, known, step.peak, self._site(optimizer), may_ask=True)
 
     def _known_largest(self, gradients: Readings) -> float | None:
         """The largest gradient's norm, if the update need not wait for a device to be judged."""
@@ -237,6 +253,7 @@ class Steps:
         if self._switch.is_on:
             site, groups = self._site(optimizer), optimizer.param_groups
             rate = self._gauge.number(groups[0].get("lr")) if groups else None
+            self._troubles.after_update(site)
             self._record(parameters_of(optimizer), site, rate, optimizer)
             if self._keeper.has_the_update:  # the tape is about to start anew
                 self._backlog.settle()
@@ -255,9 +272,19 @@ class Steps:
         if not self._calm.step(parameters_of(optimizer), self._raw, step.applied, record):
             return False
         self._early_warning.after_step(site)
+        self._troubles.after_update(site)
+        if step.course and self._troubles.updated(step.course, step.peak, step.largest, site):
+            weights = Readings(self._gauge, parameters_of(optimizer), gradients=False)
+            self._look(optimizer, step, weights, site)
         self._begin_step()
         self._log.begin(self.finished)
         return True
+
+    def _look(self, optimizer: Optimizer, step: _Step, weights: Readings, site: Site) -> None:
+        applied = [step.applied.get(id(one)) for one in parameters_of(optimizer)]
+        norms = [one and one[0] for one in applied], [norm for norm, _, _ in weights.known()]
+        assert step.course is not None
+        self._troubles.look(step.course, optimizer, site, step.loss, *norms)
 
     def after_scaled_step(self, scaler: Any, optimizer: Optimizer, stepped: bool) -> None:
         if self._switch.is_on:
@@ -281,6 +308,7 @@ class Steps:
         self._meter.read(is_last=True)
         self._watch.at_end()
         self._outcomes.at_end()
+        self._troubles.at_end()
         if self._backlog.slots.has_lost:
             self._findings.note_unwatched(_LOST, hides_harm=True)
         if self._is_behind:
@@ -324,8 +352,22 @@ class Steps:
             if optimizer is not None:
                 self._damage.optimizer_state(optimizer, site)
             self._early_warning.after_step(site)
+            if optimizer is not None and not step.is_skipped:
+                self._follow_course(optimizer, step, weights, site)
 
         self._later(write)
+
+    def _follow_course(
+        self, optimizer: Optimizer, step: _Step, weights: Readings, site: Site
+    ) -> None:
+        course, known, troubles = step.course, step.optimizer, self._troubles
+        if course is None or known is None:
+            return
+        if step.peak is not None and step.peak > course.loss.level.leap_at:  # a device's came late
+            troubles.leapt(course, known, step.peak, site, may_ask=False)
+        largest = max((norm for norm, _, _ in step.applied.values()), default=0)
+        if troubles.updated(course, step.peak, largest, site):
+            self._look(optimizer, step, weights, site)
 
     def _end_step(self) -> None:
         self._gauge.scanner.end_step()

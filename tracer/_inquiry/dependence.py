@@ -23,7 +23,7 @@ from nandbg.tracer._torch.calls import Call
 from nandbg.tracer._torch.ops import Cut, Op, describe
 
 Index = tuple[int, ...]
-_NOT_VALUES = names("index indices target targets mask condition offsets attn_mask pivots")
+_INDICES = names("index indices target targets mask condition offsets attn_mask pivots")
 _MAX_DIFFERENTIATED = 2**25  # elements, each of which then takes 24 bytes
 _NUDGE = 1e-3  # off a zero, where the slope of a square or a norm hides what it depends on
 
@@ -86,12 +86,12 @@ def sources(ran: Ran, output: Output, index: Index, trouble: Trouble) -> list[El
     if not operands:
         return []
     if indexing.is_gather(call := Call(ran.op, ran.args)):
-        found = index_in(operands[0].view, int(indexing.gathered_offsets(call)[index]))
-        return [] if found is None else [operands[0]._replace(index=found)]
+        picked = index_in(operands[0].view, int(indexing.gathered_offsets(call)[index]))
+        return [] if picked is None else [operands[0]._replace(index=picked)]
     if ran.op.cut is Cut.ROW:  # a saturated softmax has no slope to go by
         return [_largest_in_row(operands[0], index, ran.args[1])]
-    operands = [one for one in operands if ran.op.arguments[one.position] not in _NOT_VALUES]
-    found = []
+    operands = [one for one in operands if not _is_an_index(ran, one)]
+    found: list[Element] = []
     with swallowing("differentiating an op", *REFUSALS):
         found = _contributing(ran, output, index, operands, trouble)
     if found or trouble != "large":
@@ -107,6 +107,11 @@ def _operands(ran: Ran, output: Output) -> Iterator[Element]:
             is_anothers = ran.op.per_item and type(views) is list and item != output.item
             if type(view) is View and tensor.numel() and not is_anothers:
                 yield Element(position, view, tensor, ())
+
+
+def _is_an_index(ran: Ran, operand: Element) -> bool:
+    is_named_so = ran.op.arguments[operand.position] in _INDICES
+    return is_named_so and not operand.view.dtype.is_floating_point
 
 
 def _broadcast(index: Index, operand: Element) -> Index:

@@ -13,7 +13,7 @@ from nandbg._base.op_facts import CASTS, family_of
 from nandbg._format.inquiry import Attempt, Inquiry, Link, Outcome
 from nandbg._format.records import INLINE_INPUTS, VALUE
 from nandbg._replay.machine import REFUSALS, Machine
-from nandbg._replay.outcome import kind_of
+from nandbg._replay.outcome import is_failing
 from nandbg._replay.samples import StandIns
 from nandbg._replay.step import Entry, Output, Step, View, has_target, leading_to
 from nandbg.tracer._inquiry import mending, samples
@@ -42,12 +42,11 @@ class Runner(Protocol):
 
 
 class Question(NamedTuple):
-    """A step, where its trouble shows, and how to tell whether a target still has it."""
+    """A step, and the element at which its trouble shows."""
 
     step: Step
     start: Output | None  # none if the value was born outside the step
     choose: Callable[[Tensor], Index]
-    is_troubled: Callable[[Tensor], bool]
     deadline: float
 
 
@@ -71,7 +70,7 @@ class Inquirer:
         start = next((output for output in outputs if output.record == birth.id), None)
         indices = birth.details.get("indices", [])
         choose = first_of_kind(birth.kind == "nan", next(iter(indices), None))
-        question = Question(step, start, choose, lambda value: bool(kind_of(value)), deadline)
+        question = Question(step, start, choose, deadline)
         shape = birth.details.get("shape", [])
         inquiry = self._ask(question, [(shape, index) for index in indices])
         if start is not None and birth.site.region is None:
@@ -81,15 +80,8 @@ class Inquirer:
                     inquiry["attempts"].append(attempt)
         return inquiry
 
-    def into_a_loss(self, step: Step, loss: Output, bound: float, deadline: float) -> Inquiry:
-        """`loss` is the step's one target. It is sound at any size under the bound."""
-
-        def is_troubled(value: Tensor) -> bool:
-            return not float(value.abs().max()) < bound
-
-        return self._ask(
-            Question(step, loss, lambda one: (0,) * one.dim(), is_troubled, deadline), []
-        )
+    def into_a_loss(self, step: Step, loss: Output, deadline: float) -> Inquiry:
+        return self._ask(Question(step, loss, lambda one: (0,) * one.dim(), deadline), [])
 
     def holders_of(self, birth: Birth) -> list[str]:
         """The named tensors that have an input's value as it came in, or a copy of it."""
@@ -215,6 +207,6 @@ def _outcome(runner: Runner, question: Question) -> Outcome:
         except REFUSALS:
             return "differs"
         for output, value in zip(entry.outputs, values or (), strict=False):
-            if output.is_target and question.is_troubled(value):
+            if output.is_target and is_failing(question.step, value):
                 return "fails"
     return "finite"

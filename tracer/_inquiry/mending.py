@@ -65,7 +65,9 @@ def forward_entries(step: Step, origin: Site, site_of: _SiteOf) -> list[Entry]:
     op = origin.forward_op if origin.phase == "backward" else origin.op
     sites = {id: site_of(id) for id in {entry.site for entry in step.entries}}
     alike = {id for id, one in sites.items() if one.op == op and _caller(one) is _caller(origin)}
-    return [one for one in step.entries if one.site in alike and sites[one.site].phase != "backward"]
+    return [
+        one for one in step.entries if one.site in alike and sites[one.site].phase != "backward"
+    ]
 
 
 def _is_backward_of(site: Site, forward: Site) -> bool:

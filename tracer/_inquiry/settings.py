@@ -10,7 +10,7 @@ from nandbg.tracer._probes.writer import RecordWriter
 from nandbg.tracer._torch.notes import note_on, set_note
 from nandbg.tracer._torch.tensors import dense_part, dense_parts
 
-_NOTE = "_nandbg_setting"
+_NOTE, _TRAINED = "_nandbg_setting", "_nandbg_trained"
 
 
 class Settings:
@@ -24,10 +24,16 @@ class Settings:
         for dense in dense_parts(tensors):
             self._note(dense, site)
 
-    def before_training(self, parameters: Sequence[Tensor]) -> None:
+    def before_training(self, parameters: Sequence[Tensor]) -> bool:
+        """Returns whether any of them has been made or loaded since it was last trained."""
+        are_new = False
         for dense in dense_parts(parameters):
             if self.of(dense) is None:
                 self._note(dense, 0)
+            if note_on(dense, _TRAINED) is not (setting := self.of(dense)):
+                set_note(dense, _TRAINED, setting)
+                are_new = True
+        return are_new
 
     def of(self, tensor: Tensor) -> Setting | None:
         dense = dense_part(tensor)

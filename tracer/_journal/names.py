@@ -99,6 +99,12 @@ class Names:
         """Those that are known. `search` adds those that the stack can name, which is slow."""
         return [model for _, model in (self._candidate_models if search else self._known_models)()]
 
+    def buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Those of the models that are known."""
+        for model_name, model in self._known_models():
+            for name, buffer in model.named_buffers():
+                yield f"{model_name}.{name}".replace(f".{COMPILED_MODULE}", ""), buffer
+
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each parameter and buffer in sight, once."""
         seen = set()
@@ -174,7 +180,7 @@ def owners_on_the_stack() -> list[tuple[object, dict[str, Any]]]:
     """The objects whose methods are running, innermost first, each with its attributes."""
     frames = [frame for frame in _stack() if frame.f_code.co_varnames[:1] == ("self",)]
     owners = [locals_of(frame).get("self") for frame in frames]
-    return [(owner, _attributes_of(owner)) for owner in owners]
+    return [(owner, attributes_of(owner)) for owner in owners]
 
 
 def given_to_the_function() -> list[Tensor]:
@@ -227,11 +233,11 @@ def _variables() -> list[tuple[str, Any]]:
         if _is_module(this):
             unnamed.append((type(this).__name__, this))
         elif this is not None and owner is not Owner.TORCH:
-            named += _attributes_of(this).items()
+            named += attributes_of(this).items()
     return [(name, value) for name, value in named if isinstance(name, str)] + unnamed
 
 
-def _attributes_of(value: object) -> dict[str, Any]:
+def attributes_of(value: object) -> dict[str, Any]:
     try:
         attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")  # wakes no proxy
     except AttributeError:  # it has slots

@@ -13,7 +13,7 @@ from nandbg._diagnosis.facts import Facts
 from nandbg._format.evidence import Provenance
 from nandbg._format.inquiry import Inquiry, Trouble
 from nandbg._format.sql import Source
-from nandbg._reading import evidence, inquiries
+from nandbg._reading import evidence, inquiries, training
 from nandbg._reading.evidence import Site
 from nandbg._reading.graph import loss_record
 from nandbg._reading.numbering import process_in
@@ -44,6 +44,19 @@ def cause_of_birth(
     return search.behind(root, _OVERFLOWING, own)
 
 
+def cause_of_growth(
+    source: Source, process: int, parameter: int | None, step: int, is_thrown: bool = False
+) -> Blame | None:
+    """Of a parameter up to that step, or of the one that has grown most. None if it has not."""
+    of_the_batch = _Search(source, process, Inquiry()).of_the_batch
+    return blame_for_weight(source, process, parameter, step, of_the_batch, is_thrown)
+
+
+def cause_of_record(source: Source, process: int, record: int) -> Blame | None:
+    search = _Search(source, process, Inquiry())
+    return search.behind_any(search.values.of_records({record: ("large", None)}), True)
+
+
 def cause_of_loss(source: Source, process: int, step: int, may_be_weights: bool) -> Blame | None:
     """None if nothing behind that step's loss is out of the ordinary."""
     inquiry = inquiries.inquiry_at(source, process, step)
@@ -53,11 +66,7 @@ def cause_of_loss(source: Source, process: int, step: int, may_be_weights: bool)
     else:
         record = loss_record(source, process, step)
         roots = search.values.of_records({record: ("large", None)} if record else {})
-    if not roots:
-        return None
-    own = Blame("origin", roots[0].site, step, "the loss", "", None, None, False)
-    blame = search.behind(roots[0], _ANY_SIZE, own, may_be_weights)
-    return None if blame.kind == "origin" else blame
+    return search.behind_any(roots, may_be_weights)
 
 
 class _Search:
@@ -66,6 +75,14 @@ class _Search:
     def __init__(self, source: Source, process: int, inquiry: Inquiry) -> None:
         self._source, self._process, self._inquiry = source, process, inquiry
         self.values = Values(source, process)
+
+    def behind_any(self, roots: list[Value], may_be_weights: bool) -> Blame | None:
+        """For a value that is finite, and so need not be large in itself."""
+        for root in roots:
+            own = Blame("origin", root.site, root.step, "the loss", "", None, None, False)
+            if (blame := self.behind(root, _ANY_SIZE, own, may_be_weights)).kind != "origin":
+                return blame
+        return None
 
     def behind(self, root: Value, floor: float, own: Blame, may_be_weights: bool = True) -> Blame:
         walk = Walk(self.values, floor)
@@ -86,14 +103,19 @@ class _Search:
     def _at_the_end(self, chain: list[Value], may_be_weights: bool) -> Blame | None:
         end, source, step = chain[-1], self._source, chain[0].step
         if end.is_trained and may_be_weights:
-            return blame_for_weight(source, self._process, end, step, self._of_the_batch)
+            shape = end.stored.shape if end.stored else None
+            parameter = end.parameter or training.grown_most(source, self._process, step, shape)
+            is_thrown = end.trouble == "large"
+            return blame_for_weight(
+                source, self._process, parameter, step, self.of_the_batch, is_thrown, end
+            )
         if end.is_trained:
             return None
         is_large_data = end.is_input and end.trouble == "large" and not end.name
         outlier = arrivals.blame_for_outlier(source, end.number, step) if is_large_data else None
         return outlier or ends.blame_for(source, self.values, chain)
 
-    def _of_the_batch(self, step: int) -> Blame | None:
+    def of_the_batch(self, step: int) -> Blame | None:
         blame = cause_of_loss(self._source, self._process, step, may_be_weights=False)
         if blame is None or blame.kind == "computed":
             return None

@@ -43,6 +43,9 @@ class Blame:
     is_of_an_earlier_step: bool = False  # than the one whose batch was searched
     links: list[Row] = field(default_factory=list)  # those after it, toward the trouble
 
+    def chain(self) -> list[Row]:
+        return [link(self.kind, self.site, self.step, self.name, self.message), *self.links]
+
     def row(self) -> Row:
         site, columns = self.site, [self.site["first_column"], self.site["end_column"]]
         return {

@@ -29,11 +29,16 @@ OfTheBatch = Callable[[int], Blame | None]
 
 
 def blame_for_weight(
-    source: Source, process: int, value: Value | None, step: int, of_the_batch: OfTheBatch
+    source: Source,
+    process: int,
+    parameter: int | None,
+    step: int,
+    of_the_batch: OfTheBatch,
+    is_thrown: bool,
+    value: Value | None = None,
 ) -> Blame | None:
-    """With no value, it is about the parameter that has grown most."""
-    shape = value.stored.shape if value and value.stored else None
-    parameter = (value and value.parameter) or training.grown_most(source, process, step, shape)
+    """By default it is about the one that has grown most. `is_thrown`: if early, it was no drift."""
+    parameter = parameter or training.grown_most(source, process, step, None)
     if parameter is None:
         return None
     names = parameter_names(source, process, [parameter % PROCESS_SPAN])
@@ -62,8 +67,16 @@ def blame_for_weight(
             "hyperparameter", site, raised[1].step, "the learning rate", message, fix, "lr"
         )
     now = number(settings.values.get("lr", math.nan), 3)
-    is_thrown = bool(norms) and step - norms[0].step < _QUICK and value and value.trouble == "large"
-    if _has_exploded(losses) or is_thrown:
+    if idle := _idle_before(source, parameter, step, settings):
+        message = (
+            f"{name} had no gradient for {idle:,} steps, so {settings.kind}'s second moment for it "
+            "decayed to nothing, and its next steps were far too large."
+        )
+        fix = "Use amsgrad=True or a larger eps, or a beta2 nearer to 1."
+        return Blame("state", site, step, f"{settings.kind}'s second moment", message, fix, name)
+    if value is None and since is None and not _has_exploded(losses):
+        return None
+    if _has_exploded(losses) or (is_thrown and norms and step - norms[0].step < _QUICK):
         momentum = settings.values.get("momentum", 0) if settings.kind == "SGD" else 0
         also = f", with momentum {number(momentum)}," if momentum else ""
         message = f"{rate} of {now}{also} is too large for this model and data. {moved}"
@@ -136,6 +149,20 @@ def _raise_before(
         if 0 < _RAISED * rates[0] <= rates[1] and start - _SOON <= after.step <= start:
             return before, after
     return None
+
+
+def _idle_before(
+    source: Source, parameter: int, step: int, settings: Hyperparameters
+) -> int | None:
+    """For how long it had no gradient until just now, if that outlasted the optimizer's memory."""
+    if not 0 < (beta2 := settings.values.get("beta2", 0)) < 1:
+        return None
+    norms = training.gradient_norms(source, parameter, step)
+    woke = max((one.step for one in norms if not one.value), default=-math.inf)
+    slept = max((one.step for one in norms if one.value and one.step < woke), default=None)
+    if slept is None or step - woke > _SOON or (woke - slept) * (1 - beta2) < 3:
+        return None
+    return int(woke - slept)
 
 
 def _jump_before(losses: list[Point], start: int) -> int | None:

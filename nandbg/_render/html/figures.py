@@ -6,7 +6,7 @@ import re
 import textwrap
 import warnings
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import cycle, groupby, pairwise
 from typing import Any
 
 import matplotlib
@@ -61,7 +61,7 @@ def curve(series: Series, marks: dict[str, int], width: float = 9.0) -> str:
     if bad := [point.bad_step for point in series.points if point.bad_step is not None]:
         along_the_top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
         axes.plot(bad, [1] * len(bad), "x", color=BAD, label="NaN or Inf", **along_the_top)
-    for (label, step), style in zip(marks.items(), ("--", ":"), strict=False):
+    for (label, step), style in zip(marks.items(), cycle(("--", ":", "-.")), strict=False):
         axes.axvline(step, color=_GREY, linestyle=style, linewidth=1, label=f"{label}, step {step}")
     if bad or marks:
         figure.legend(loc="outside upper right", ncols=3, frameon=False, fontsize=8)

@@ -7,11 +7,12 @@ import matplotlib
 
 from nandbg import __version__
 from nandbg._base.places import innermost_line
-from nandbg._base.text import location, plural, short_path
+from nandbg._base.text import cell_text, location, plural, short_path
+from nandbg._diagnosis.conclusions import conclusions
 from nandbg._diagnosis.diagnose import diagnose
 from nandbg._diagnosis.dismissed import dismissed
 from nandbg._diagnosis.model import Diagnosis
-from nandbg._diagnosis.text import headline, worst_of
+from nandbg._diagnosis.text import headline, leading_trouble, worst_of
 from nandbg._format.sql import Row, Source
 from nandbg._reading import evidence, series
 from nandbg._reading.series import Series, Span
@@ -73,14 +74,19 @@ def _sections(source: Source, diagnosis: Diagnosis) -> dict[str, Html | None]:
 
 
 def _findings(diagnosis: Diagnosis) -> Html:
+    found, tables = leading_trouble(diagnosis) or vars(diagnosis), conclusions(diagnosis)
+    cause = found["cause"] if found["cause"] and found["cause"]["kind"] != "origin" else None
     parts: dict[str, Sequence[object]] = {
+        "Cause": [cause["message"], *_where(cause)] if cause else [],
+        "Chain": [f"{innermost_line(one)}: {one['message']}" for one in found["chain"][1:]],
+        "Samples": [_sample(one) for one in tables["samples"].dicts()],
         "Where": _where(diagnosis.origin) if diagnosis.origin else [],
         "What": [diagnosis.explanation] if diagnosis.harm else [],
         "Notes": diagnosis.notes,
         "Warnings": [f"At step {one['step']}, {one['message']}." for one in diagnosis.warnings],
         "Not watched": diagnosis.unwatched,
         "Tested": [diagnosis.tested] if diagnosis.tested else [],
-        "Fix": diagnosis.fixes,
+        "Fix": found["fixes"],
     }
     return tag(
         "dl",
@@ -89,6 +95,14 @@ def _findings(diagnosis: Diagnosis) -> Html:
             for title, some in parts.items()
             if some
         ),
+    )
+
+
+def _sample(sample: Row) -> str:
+    known = {name: value for name, value in sample.items() if value is not None}
+    del known["finding"]
+    return ", ".join(
+        f"{name.replace('_', ' ')} {cell_text(value)}" for name, value in known.items()
     )
 
 
@@ -126,15 +140,17 @@ def _culprit(source: Source, diagnosis: Diagnosis) -> Html | None:
 
 def _training(source: Source, span: Span, diagnosis: Diagnosis) -> dict[str, Html | None]:
     marks = {"first harm": diagnosis.harm["step"]} if diagnosis.harm else {}
+    for step, codes in series.onsets(source, span).items():
+        marks[f"{codes}, again" if codes in marks else codes] = step
     norms = series.of_parameters(source, span, "grad_norm", _POINTS)
     curves = [
-        series.of_steps(source, span, "loss", _POINTS),
+        *series.of_steps(source, span, "loss", _POINTS).values(),
         Series(
             "gradient norm, before clipping", series.combined(list(norms.values()), span, _POINTS)
         ),
     ]
     drawn = [
-        _figure(figures.curve(one, marks, 4.5), one.title.capitalize())
+        _figure(figures.curve(one, marks, 4.5), one.title[0].upper() + one.title[1:])
         for one in curves
         if one.points
     ]

@@ -1,5 +1,6 @@
 """Births in an environment, where no tensor holds the value yet."""
 
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -42,8 +43,9 @@ class EnvironmentBirths:
         births: Births,
         escapes: Escapes,
         handoffs: Handoffs,
+        on_outlier: Callable[[Site, float], None],
     ) -> None:
-        self._journal = journal
+        self._journal, self._on_outlier = journal, on_outlier
         self._sites, self._scanner, self._clock = sites, scanner, clock
         self._births, self._escapes, self._handoffs = births, escapes, handoffs
 
@@ -66,6 +68,7 @@ class EnvironmentBirths:
         """It is finite, so it has no birth. But a value that overflows later may be made of it."""
         site = self._sites.in_function((method, return_in(method)), ENVIRONMENT, details["part"])
         self._journal.emit(Priority.DEFINITION, OutlierEvent(site.id, self._clock.step, details))
+        self._on_outlier(site, float(details["results"][0]))
 
     def given_to_the_program(self, returned: Returned) -> None:
         """No wrapper cleaned it, so it may become a tensor, here or in another process."""

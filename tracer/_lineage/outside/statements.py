@@ -60,6 +60,17 @@ def statement_at(frame: Frame | None) -> Statement | None:
     return source_file(frame.code.co_filename).at((frame.line, frame.column)) if frame else None
 
 
+def line_of_test_before(frame: Frame) -> int | None:
+    """Of the nearest `if` that decides whether the statement there runs."""
+    if (statement := statement_at(frame)) is None:
+        return None
+    jumps = [one for one in statement.file.statements if isinstance(one.node, ast.Continue)]
+    passed = [one.under[-1] for one in jumps if one.under and one.scopes == statement.scopes]
+    tests = [*statement.under, *statement.after, *passed]
+    before = [one for one in tests if isinstance(one.node, ast.If) and one.start < statement.start]
+    return max((one.node.lineno for one in before), default=None)
+
+
 @functools.cache
 def source_file(path: str) -> "SourceFile":
     try:
