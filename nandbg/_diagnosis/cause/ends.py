@@ -86,6 +86,10 @@ def _described(chain: list[Value], name: str | None) -> tuple[Kind, str, str, st
         message = f"This value feeds itself from step to step, and has reached {now}."
         fix = "Bound, normalise or reset the state that is carried over."
         return "state", f"a state that is carried over at {place}", message, fix
+    if end.past is None and end.trouble == "large" and chain[-2].past is not None:
+        message = f"{op} here had not run before, and it passed on {now}."
+        fix = "Check that this branch treats its data as the usual one does."
+        return "branch", f"a branch that first ran at {place}", message, fix
     message = f"{op} gave {now} here, from ordinary operands. {beside_its_like(end)}"
     return "computed", f"{op} at {place}", message, None
 

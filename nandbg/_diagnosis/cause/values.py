@@ -52,7 +52,7 @@ class Value:
         return self.past.early if self.past else self.peers
 
     def decades(self, floor: float, is_new: bool) -> float:
-        """How far a large value is above its like. `is_new`: what read it has no past either."""
+        """How far a large value is above its like. `is_new`: it has not long been read so."""
         size = math.log10(max(abs(self.number), 1e-300))
         found = size - math.log10(max(self.usual, floor)) if self.usual is not None else 0
         has_no_like = self.past is None and (is_new or self.is_loaded)

@@ -22,6 +22,7 @@ Kind = Literal[
     "state",
     "hyperparameter",
     "parameter",
+    "branch",
     "computed",
     "compiler",
 ]

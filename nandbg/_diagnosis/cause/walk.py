@@ -58,13 +58,16 @@ class Walk:
     ) -> list[tuple[Value, float]]:
         is_exponent = family_of(value.site["op"]) in SATURATING
         least = _NOTABLE if is_exponent else max(_NOTABLE, excess * _LEAST_SHARE)
-        # A constant that it has always read is no more unusual now than it was.
-        is_new = value.past is None
-        found = [
-            (one, decades)
-            for one in operands
-            if (decades := one.decades(self._floor, is_new)) >= least or one.making in _FAULTS
-        ]
+        found = []
+        for one in operands:
+            # A constant that it has always read is no more unusual now than it was.
+            decades = one.decades(self._floor, value.past is None or one.step == value.step)
+            if (
+                one.past is None and one.number == value.number
+            ):  # a copy, with nothing else to go by
+                decades, one.peers = excess, value.usual if one.peers is None else one.peers
+            if decades >= least or one.making in _FAULTS:
+                found.append((one, decades))
         best = max(found, key=lambda pair: (_is_fresh(pair[0], value), pair[1]), default=None)
         return [(best[0], max(best[1], _NOTABLE))] if best else []
 
