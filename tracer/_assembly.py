@@ -189,7 +189,7 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
     refiner = Refiner(storages, writer, clock, taints, reader, recorder)
     known = Compiled(graphs, lines, refiner)
     settings = Settings(storages, writer)
-    inquirer = Inquirer(sites, names, writer, reader, tape, settings)
+    inquirer = Inquirer(sites, names, writer, reader, tape, storages, settings)
     captures = Captures(journal, sites, names, writer, scanner, tape, keeper, known, inquirer)
 
     def replaying(run: Callable[[], T]) -> T:

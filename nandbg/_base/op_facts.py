@@ -60,3 +60,13 @@ LIMITS = {
     "float32": Limits((2 - 2.0**-23) * 2.0**127, 2.0**-149),
     "float64": Limits((2 - 2.0**-52) * 2.0**1023, 2.0**-1074),
 }
+
+
+def epsilon_for(dtype: str | None) -> str:
+    """One that the dtype can add to 0, and divide by."""
+    return "1e-4" if dtype == "float16" else "1e-8"
+
+
+def margin_for(dtype: str | None) -> str:
+    """One that the dtype can take from 1."""
+    return {"float16": "1e-3", "bfloat16": "1e-2"}.get(str(dtype), "1e-6")

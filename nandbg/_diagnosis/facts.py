@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nandbg._base.op_facts import CASTS, DIVISORS, LIMITS, family_of
+from nandbg._base.op_facts import CASTS, DIVISORS, LIMITS, epsilon_for, family_of, margin_for
 from nandbg._base.text import location, number
 from nandbg._format.evidence import Argument, BirthDetails, Phase, Provenance
 from nandbg._reading.evidence import Cause, Hop, SiteFate
@@ -78,13 +78,11 @@ class Facts:
 
     @property
     def epsilon(self) -> str:
-        """One that its dtype can add to 0, and divide by."""
-        return "1e-4" if self.dtype == "float16" else "1e-8"
+        return epsilon_for(self.dtype)
 
     @property
     def margin(self) -> str:
-        """One that its dtype can take from 1."""
-        return {"float16": "1e-3", "bfloat16": "1e-2"}.get(self.dtype, "1e-6")
+        return margin_for(self.dtype)
 
     @property
     def exponent(self) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nandbg._format.sql import Source
 from nandbg._reading import evidence, library
-from nandbg._reading.evidence import LOST_SITE, LibraryFrame, Site
+from nandbg._reading.evidence import LOST_SITE, LibraryFrame
 from nandbg._reading.graph import Graph, Node, graph_at
 
 _SUMS = ("AddBackward", "SubBackward", "RsubBackward", "StackBackward")
@@ -29,7 +29,6 @@ class Term(NamedTuple):
     library: LibraryFrame | None  # the line that the text is from, if that is not the user's
     value: float | None
     feeds: bool  # its gradient reaches the node that was asked about
-    site: Site
 
     @property
     def is_finite(self) -> bool:
@@ -58,7 +57,6 @@ def terms_at(source: Source, process: int, step: int, node_id: int | None = None
             site["library"] if is_librarys else None,
             math.nan if node.has_nan else math.inf if node.has_inf else node.min,
             target is not None and target in graph.under(node.id),
-            site,
         )
 
     return [described(*pair) for pair in found]

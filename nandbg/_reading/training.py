@@ -75,6 +75,15 @@ def hyperparameters(source: Source, parameter: int, step: int) -> list[Hyperpara
     ]
 
 
+def least_eps(source: Source, process: int, step: int) -> float | None:
+    statement = f"""
+        SELECT min(eps) FROM (
+            SELECT arg_max(eps, step) AS eps FROM hyperparameters
+            WHERE process = {process} AND step <= {step} GROUP BY optimizer_name, param_group)"""
+    found: float | None = source.sql(statement).rows[0][0]
+    return found
+
+
 def grown_most(source: Source, process: int, step: int, shape: list[int] | None) -> int | None:
     """Of the parameters with this shape, or of them all."""
     where = "true" if shape is None else f"shape = {list(map(int, shape))}::BIGINT[]"

@@ -46,7 +46,8 @@ class Optimizers:
 
     def __init__(self, journal: Journal, names: Names, clock: Clock, settings: Settings) -> None:
         self._journal, self._names, self._clock, self._settings = journal, names, clock, settings
-        self._numbers, self._generations = itertools.count(1), itertools.count(1)
+        self._numbers = itertools.count(1)
+        self._generations: Cache[tuple[object, ...], int] = Cache()  # by the parameters' ids
         self._live: Cache[int, tuple[weakref.ref[Optimizer], Known]] = Cache()  # by id()
         self._alike: Cache[tuple[object, ...], Known] = Cache()
 
@@ -58,8 +59,9 @@ class Optimizers:
         are_new = self._settings.before_training(parameters)
         key = (type(optimizer), *map(self._names.of_parameter, parameters))
         known = self._alike.get(key) or self._alike.put(key, self._define(optimizer, parameters))
-        if are_new or not known.generation:
-            known.generation = next(self._generations)
+        if are_new or key[1:] not in self._generations:
+            self._generations.put(key[1:], next(self._numbers))
+        known.generation = self._generations[key[1:]]
         return self._live.put(id(optimizer), (weakref.ref(optimizer), known))[1]
 
     def _define(self, optimizer: Optimizer, parameters: list[Tensor]) -> Known:

@@ -24,6 +24,7 @@ from nandbg.tracer._harm.outcomes import Outcomes
 from nandbg.tracer._harm.parameters import ParameterWatch
 from nandbg.tracer._harm.readings import Gauge, Readings
 from nandbg.tracer._harm.step_log import StepLog
+from nandbg.tracer._harm.troubles.gradients import Look
 from nandbg.tracer._harm.troubles.watch import Course, Troubles
 from nandbg.tracer._harm.waits import Waits
 from nandbg.tracer._journal.sites import Site, Sites
@@ -47,6 +48,7 @@ class _Step:
     loss: float | None = None
     peak: float | None = None  # the largest of its losses, where gradients are accumulated
     largest: float = 0  # of its gradients' norms, in a calm step
+    reached: Sequence[int] = ()  # the id() of each leaf of its last backward pass
     optimizer: Known | None = None
     course: Course | None = None
     is_scaled: bool = False
@@ -138,6 +140,7 @@ class Steps:
             self._outcomes.non_finite_loss(label, site, loss)
 
     def after_backward(self, leaves: list[Tensor]) -> None:
+        self._step.reached = [*map(id, leaves)]
         if not self._has_optimizer:
             self._keeper.after_backward_alone()
         if len(self._raw) < MAX_ENTRIES and self._calm.gradients(leaves, self._raw) is not None:
@@ -209,7 +212,7 @@ class Steps:
     def _meet(self, optimizer: Optimizer) -> None:
         step = self._step
         known = step.optimizer = self._optimizers.of(optimizer)
-        course = step.course = self._troubles.course_of(known)
+        course = step.course = self._troubles.course_of(known, step.peak)
         self._optimizers.note_settings(optimizer, known, self._site)
         if step.peak is not None and step.peak > course.loss.level.leap_at:
             self._troubles.leapt(course, known, step.peak, self._site(optimizer), may_ask=True)
@@ -281,10 +284,14 @@ class Steps:
         return True
 
     def _look(self, optimizer: Optimizer, step: _Step, weights: Readings, site: Site) -> None:
-        applied = [step.applied.get(id(one)) for one in parameters_of(optimizer)]
+        parameters = parameters_of(optimizer)
+        applied = [step.applied.get(id(one)) for one in parameters]
         norms = [one and one[0] for one in applied], [norm for norm, _, _ in weights.known()]
+        is_reached = not set(step.reached).isdisjoint(map(id, parameters))
         assert step.course is not None
-        self._troubles.look(step.course, optimizer, site, step.loss, *norms)
+        self._troubles.look(
+            step.course, Look(site, optimizer, parameters, *norms, step.loss, is_reached)
+        )
 
     def after_scaled_step(self, scaler: Any, optimizer: Optimizer, stepped: bool) -> None:
         if self._switch.is_on:

@@ -1,5 +1,6 @@
 """The hook on DataLoader, which gives each batch a ticket that says what is in it."""
 
+import bisect
 import functools
 import inspect
 import operator
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Subset, default_collate, get_worker_info
+from torch.utils.data import ConcatDataset, Subset, default_collate, get_worker_info
 
 from nandbg._base.notices import swallowing
 from nandbg.tracer._compat.private import FETCHERS, WORKER_LOOP, to_list
@@ -74,16 +75,37 @@ def _ticket(fetcher: Any, indices: Any, batch: object, marks: list[list[float]])
             vars(fetcher)[_COUNT] = first + size
             known: list[Any] = list(range(first, first + size))
         else:
-            known = _numbers(indices)
-            while isinstance(dataset, Subset) and None not in known:
-                known = _picked(dataset.indices, known)
-                dataset = dataset.dataset
+            dataset, known = _underlying(dataset, _numbers(indices))
         kind: Any = type(dataset)
         getter = _getter(kind, "__iter__" if is_iterable else "__getitem__")
         return Ticket(
             kind.__name__, known, is_iterable, worker.id if worker else None, getter, leaves, marks
         )
     return None
+
+
+def _underlying(dataset: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
+    """Through each `Subset`, and through a `ConcatDataset` whose parts are all of one dataset."""
+    if None in indices or _base_of(dataset) is dataset:
+        return dataset, indices
+    if isinstance(dataset, Subset):
+        return _underlying(dataset.dataset, _picked(dataset.indices, indices))
+    found = []
+    for index in indices:
+        part = bisect.bisect_right(dataset.cumulative_sizes, index % len(dataset))
+        within = index % len(dataset) - (dataset.cumulative_sizes[part - 1] if part else 0)
+        found += _underlying(dataset.datasets[part], [within])[1]
+    return _base_of(dataset), found
+
+
+def _base_of(dataset: Any) -> Any:
+    if isinstance(dataset, Subset):
+        return _base_of(dataset.dataset)
+    if not isinstance(dataset, ConcatDataset):
+        return dataset
+    bases = map(_base_of, dataset.datasets)
+    first = next(bases)
+    return first if all(one is first for one in bases) else dataset
 
 
 def _numbers(indices: Any) -> list[int | None]:

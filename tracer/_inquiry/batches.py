@@ -16,7 +16,7 @@ from nandbg.tracer._inquiry import tickets
 from nandbg.tracer._inquiry.deadline import check
 from nandbg.tracer._inquiry.links import learnt_storages
 from nandbg.tracer._inquiry.tickets import Leaf, Ticket
-from nandbg.tracer._journal.names import named_in_sight
+from nandbg.tracer._journal.names import held_by_the_program
 from nandbg.tracer._torch.tensors import as_array
 
 _MAX_SEARCHED = 2**24  # rows of an array in which a sample is looked for
@@ -32,6 +32,7 @@ class Candidate:
     indices: list[int | None]
     ticket: Ticket | None = None
     values: list[Tensor] = field(default_factory=list)  # of those tensors, rows first
+    is_whole: bool = True  # else the samples lie end to end in some other tensor too
 
     def index_of(self, row: int) -> tuple[int | None, str | None]:
         """With the name of the Dataset or array that it is an index into."""
@@ -169,7 +170,9 @@ class Batches:
         size = len(ticket.indices)
         tensors = [(view, view.shape.index(size)) for view in views if size in view.shape[:2]]
         values = [self._values[view].movedim(dim, 0) for view, dim in tensors]
-        return Candidate(size, tensors, list(ticket.indices), ticket, values)
+        return Candidate(
+            size, tensors, list(ticket.indices), ticket, values, len(tensors) == len(views)
+        )
 
     def _of_size(self, size: int, indices: list[int | None]) -> Candidate:
         """What is computed from one such tensor follows by itself, but is kept for its values."""
@@ -191,7 +194,7 @@ def _in_an_array(row: Tensor, batch_size: int) -> tuple[int, str] | None:
             return as_array(part.float().contiguous()).view(np.float32).reshape(part.shape)
         return part.astype(np.float32)
 
-    for name, table in named_in_sight(np.ndarray, Tensor):
+    for name, table in held_by_the_program(np.ndarray, Tensor):
         is_numeric = isinstance(table, Tensor) or table.dtype.kind in "iuf"
         if not (is_numeric and table.ndim and batch_size < len(table) <= _MAX_SEARCHED):
             continue

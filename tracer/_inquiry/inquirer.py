@@ -26,6 +26,7 @@ from nandbg.tracer._journal.names import Names, in_sight
 from nandbg.tracer._journal.sites import Sites
 from nandbg.tracer._lineage.labels import Birth
 from nandbg.tracer._lineage.reader import Reader
+from nandbg.tracer._probes.storages import StorageTable
 from nandbg.tracer._probes.tape import Tape
 from nandbg.tracer._probes.writer import RecordWriter
 from nandbg.tracer._torch.tensors import dense_part
@@ -60,10 +61,11 @@ class Inquirer:
         writer: RecordWriter,
         reader: Reader,
         tape: Tape,
+        storages: StorageTable,
         settings: Settings,
     ) -> None:
         self._sites, self._names, self._writer, self._reader = sites, names, writer, reader
-        self._tape, self._settings = tape, settings
+        self._tape, self._storages, self._settings = tape, storages, settings
 
     def into_a_birth(self, step: Step, birth: Birth, deadline: float) -> Inquiry:
         outputs = (output for entry in step.entries for output in entry.outputs)
@@ -161,16 +163,18 @@ class Inquirer:
 
     def _completed(self, found: list[Found]) -> list[Link]:
         """With what the program calls each tensor, and the last write to each from outside."""
-        named: dict[int | None, tuple[str, Tensor]] = {}
+        by_storage: dict[int | None, tuple[str, Tensor]] = {}
+        by_writer: dict[int, tuple[str, Tensor]] = {}  # of one that the tape copies at each read
         for name, tensor in self._named():
             if (dense := dense_part(tensor)) is not None:
-                named.setdefault(self._tape.id_of(dense), (name, tensor))
+                by_storage.setdefault(self._tape.id_of(dense), (name, tensor))
+                by_writer.setdefault(self._storages.writer(dense) or -1, (name, tensor))
         for one in found:
             link, is_outside = one.link, one.link.get("making") == "outside"
             if is_outside:
                 link["record"] = self._input_of(one)
-            if one.view.storage in named:
-                link["name"], tensor = named[one.view.storage]
+            if named := by_storage.get(one.view.storage) or by_writer.get(link["record"]):
+                link["name"], tensor = named
                 if tensor.requires_grad:
                     link["parameter"] = self._names.of_parameter(tensor)
                 setting = self._settings.of(tensor)

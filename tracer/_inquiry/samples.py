@@ -43,7 +43,8 @@ def searched(candidate: Candidate, guesses: list[int], test: Test) -> tuple[Batc
     tries = list(map(list, dict.fromkeys(map(tuple, tries)))) if candidate.tensors else []
     guilty = next((one for one in tries if outcome(one, guesses[:_GUESSES]) == "finite"), None)
     if guilty is None and candidate.tensors and size > 1:
-        guilty, batch["is_shared"] = _halved(size, outcome)
+        guilty, is_shared = _halved(size, outcome)
+        batch["is_shared"] = is_shared and candidate.is_whole
     # One that is alone in its batch, or alone in holding NaN, stands out without a replay.
     listed = guilty or ([0] if size == 1 else non_finite if len(non_finite) == 1 else [])
     for row in listed:

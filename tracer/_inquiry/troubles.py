@@ -131,8 +131,9 @@ def making_of(
         exact
     ) / 2:
         return Made("wrap", exact)
-    if value == 0 and dtype.is_floating_point:
-        lost = [x for x in numbers if x and not torch.tensor(x, dtype=dtype, device="cpu")]
+    if value in (0, 1, -1) and dtype.is_floating_point:
+        rounded = torch.tensor(numbers, dtype=torch.float64, device="cpu").to(dtype).tolist()
+        lost = [x for x, held in zip(numbers, rounded, strict=True) if x != held == value]
         if lost:
             return Made("epsilon", lost[0])
     if ran.name in _TESTS:

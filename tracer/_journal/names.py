@@ -3,12 +3,13 @@
 Nothing is hooked: an object that is not yet known is looked for among the variables on the stack.
 """
 
+import gc
 import inspect
 import itertools
 import sys
 import weakref
 from collections.abc import Iterator
-from types import FrameType, FunctionType, MethodType
+from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
@@ -174,6 +175,20 @@ def in_sight(kind: type[T]) -> list[T]:
 def named_in_sight(*kinds: type) -> list[tuple[str, Any]]:
     """Those of exactly these types, with their variables' names."""
     return [(name, value) for name, value in _variables() if type(value) in kinds]
+
+
+def held_by_the_program(*kinds: type) -> Iterator[tuple[str, Any]]:
+    """The same, and then those in its objects and in its generators, which takes far longer."""
+    variables = _variables()
+    yield from ((name, value) for name, value in variables if type(value) in kinds)
+    for name, value in variables:
+        is_plain = not issubclass(type(value), type | ModuleType)
+        parts = value if type(value) is dict else attributes_of(value) if is_plain else {}
+        yield from ((f"{name}.{key}", one) for key, one in parts.items() if type(one) in kinds)
+    for value in gc.get_objects():
+        frame = value.gi_frame if type(value) is GeneratorType else None
+        if frame and owner_of(frame.f_code.co_filename) is Owner.USER:
+            yield from ((name, one) for name, one in locals_of(frame).items() if type(one) in kinds)
 
 
 def owners_on_the_stack() -> list[tuple[object, dict[str, Any]]]:

@@ -1,7 +1,8 @@
-"""The cause of a value that was not finite when torch first had it, or that met a mask."""
+"""The cause of a value that was not finite when torch first had it, met a mask, or had no eps."""
 
 import math
 
+from nandbg._base.op_facts import DIVISORS, family_of
 from nandbg._base.text import location, number
 from nandbg._diagnosis.cause.ends import shown
 from nandbg._diagnosis.cause.verdict import Blame
@@ -10,8 +11,9 @@ from nandbg._format.evidence import BirthDetails, NumPyError, Provenance
 from nandbg._format.inquiry import Inquiry
 from nandbg._format.schema import PROCESS_SPAN
 from nandbg._format.sql import Row, Source
-from nandbg._reading import evidence, inquiries
+from nandbg._reading import evidence, inquiries, training
 from nandbg._reading.evidence import LOST_SITE, Cause, Site
+from nandbg._reading.numbering import process_in
 
 _ALIKE = 3.0  # decades: returns, advantages and scaling leave a value about that near its source
 
@@ -35,6 +37,10 @@ def blame_for_arrival(source: Source, facts: Facts, inquiry: Inquiry) -> Blame |
     if facts.provenance is Provenance.SCALAR and facts.phase == "optimizer":
         message = f"The optimizer was given a setting that is not finite ({facts.bad_scalar})."
         return Blame("hyperparameter", site, step, "a setting of the optimizer", message)
+    if facts.phase == "optimizer" and facts.is_nan and _has_no_eps(source, origin):
+        message = "This optimizer has an eps of 0, so an element that has had no gradient gets 0/0."
+        fix = "Give it an eps above 0, such as 1e-8."
+        return Blame("hyperparameter", site, step, "an eps of 0", message, fix, "eps")
     if error := _error_in(source, origin):
         return _of_numpy(*error, "", [])
     if name and facts.provenance is Provenance.INPUT:
@@ -42,6 +48,12 @@ def blame_for_arrival(source: Source, facts: Facts, inquiry: Inquiry) -> Blame |
         fix = f"Check {name} in the saved state, and go back to an earlier one if it is ruined."
         return Blame("loaded-state", site, step, f"the loaded {name}", message, fix, name)
     return _of_a_mask(facts)
+
+
+def _has_no_eps(source: Source, origin: Cause) -> bool:
+    is_a_division = family_of(origin.site["op"]) in DIVISORS or "fused" in str(origin.site["op"])
+    process, step = process_in(origin.birth["id"]), origin.birth["step"]
+    return is_a_division and training.least_eps(source, process, step) == 0
 
 
 def _of_a_mask(facts: Facts) -> Blame | None:

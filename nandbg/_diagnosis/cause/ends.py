@@ -2,7 +2,7 @@
 
 import math
 
-from nandbg._base.op_facts import LIMITS
+from nandbg._base.op_facts import epsilon_for, margin_for
 from nandbg._base.places import innermost_line
 from nandbg._base.text import location, number
 from nandbg._diagnosis.cause.values import Value, Values
@@ -27,7 +27,7 @@ def blame_for(source: Source, values: Values, chain: list[Value]) -> Blame:
         )
         subject = f"the loaded {str(end.name).removeprefix('the ')}"
         return Blame("loaded-state", site, end.setting["step"], subject, message, fix, end.name)
-    name = next((one.name for one in reversed(chain) if one.name), None)
+    name = end.name
     kind, subject, message, help = _described(chain, name)
     is_hidden = kind not in ("random", "computed") and not (kind == "constant" and not end.number)
     return Blame(kind, end.site, end.step, subject, message, help, name, is_hidden)
@@ -54,9 +54,11 @@ def _described(chain: list[Value], name: str | None) -> tuple[Kind, str, str, st
         fix = f"Keep {name or 'that tensor'} in its wider dtype."
         return "cast", f"a cast to {end.dtype}", message, fix
     if end.making == "epsilon":
-        least = number(LIMITS[str(end.dtype)].smallest, 1) if end.dtype in LIMITS else "more"
-        message = f"The epsilon here, {given}, is 0 in {end.dtype}, whose least value is {least}."
-        fix = "Compute this in float32 and cast the result back, or use an epsilon of 1e-4."
+        margin = number(abs((end.given or 0) - end.number), 2)
+        what = f"a bound that is {margin} from {now}" if end.number else f"an epsilon of {margin}"
+        message = f"This line has {what}, which is exactly {now} in {end.dtype}."
+        least = margin_for(end.dtype) if end.number else epsilon_for(end.dtype)
+        fix = f"Make it {least} or more, or compute this in a wider dtype and cast the result back."
         kind: Kind = "hyperparameter" if end.site["phase"] == "optimizer" else "constant"
         return kind, f"an epsilon that {end.dtype} cannot hold", message, fix
     if is_dropout(end):

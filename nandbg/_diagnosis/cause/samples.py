@@ -22,6 +22,9 @@ def with_samples(
     if batch is None or blame.samples or blame.kind in _NOT_THE_DATA:
         return blame
     samples = [one for one in batch["samples"] if one["proved"] or holds]
+    if getter and data and "worker" in batch:  # here it only arrives
+        data = replace(data, site=getter)
+        blame = replace(blame, site=getter) if blame.kind == "input" else blame
     if not samples:
         return blame
     rows = [_row(batch, one) for one in samples]
@@ -38,7 +41,7 @@ def with_samples(
     return replace(
         blame,
         kind="sample",
-        site=getter if getter and data and "worker" in batch else site,
+        site=site,
         subject=subject_of(rows),
         message=f"{message[0].upper()}{message[1:]}".strip(),
         fix="Repair or drop that sample." if len(samples) == 1 else "Repair or drop those samples.",
@@ -74,5 +77,5 @@ def in_words(batch: Batch, samples: list[Sample]) -> str:
     if batch.get("is_iterable"):
         who = f"worker {batch['worker']}" if "worker" in batch else "the loader"
         where = f"counting the items that {who} took from 0; {where}"
-    source = f" of {batch['source']}" if "source" in batch else ""
+    source = f" of {batch['source']}" if batch.get("source", "list") != "list" else ""
     return f"{subject}{source} ({where})"

@@ -7,7 +7,7 @@ from nandbg._base.op_facts import DIVISORS, LOGS
 from nandbg._diagnosis.cause import arrivals, ends, samples
 from nandbg._diagnosis.cause.values import Value, Values
 from nandbg._diagnosis.cause.verdict import Blame
-from nandbg._diagnosis.cause.walk import Walk
+from nandbg._diagnosis.cause.walk import Walk, data_behind, is_saturated
 from nandbg._diagnosis.cause.weights import blame_for_weight
 from nandbg._diagnosis.facts import Facts
 from nandbg._format.evidence import Provenance
@@ -85,20 +85,21 @@ class _Search:
         return None
 
     def behind(self, root: Value, floor: float, own: Blame, may_be_weights: bool = True) -> Blame:
-        walk = Walk(self.values, floor)
-        chain = walk.chain(root)
+        chain = Walk(self.values, floor).chain(root)
         end = chain[-1]
         blame = self._at_the_end(chain, may_be_weights) if len(chain) > 1 else None
         is_on_its_line = all(end.site[key] == own.site[key] for key in ("file", "line"))
         if blame is None or (blame.kind == "computed" and is_on_its_line):
-            operands = self.values.operands_of(root)
-            data = None if any(one.is_learnt for one in operands) else walk.data
-            is_shared = any(one.is_one_of_many for one in operands)
-            return own if is_shared else self.with_samples(own, data, None)
-        blame = replace(blame, links=[*blame.links, *ends.links_of(chain)])
+            blame = own
+        else:
+            blame = replace(blame, links=[*blame.links, *ends.links_of(chain)])
         if blame.kind == "input":
             return self.with_samples(blame, end, samples.held_by(end))
-        return self.with_samples(blame, None if end.is_learnt else walk.data, None)
+        is_shared = any(one.is_one_of_many for one in root.operands or ()) or is_saturated(root)
+        if is_shared and blame.kind in ("origin", "computed", "constant"):
+            return blame
+        data = end if end.is_data else data_behind(root)
+        return self.with_samples(blame, data, None)
 
     def _at_the_end(self, chain: list[Value], may_be_weights: bool) -> Blame | None:
         end, source, step = chain[-1], self._source, chain[0].step

@@ -48,6 +48,11 @@ class Value:
         return self.site["phase"] == "input" or (self.making == "outside" and not self.stored)
 
     @property
+    def is_data(self) -> bool:
+        is_from_outside = self.stored is not None or self.making == "outside"
+        return is_from_outside and not (self.name or self.is_learnt or self.is_trained)
+
+    @property
     def usual(self) -> float | None:
         return self.past.early if self.past else self.peers
 
@@ -130,7 +135,7 @@ class Values:
             return
         first = stored.get(self.base + value.setting["record"])
         is_untouched = writer == self.base + value.setting["record"]
-        if is_untouched or (first and value.parameter and _was_so_from_the_start(value, first)):
+        if is_untouched or (first and _was_so_from_the_start(value, first)):
             value.stored = first
         elif value.parameter:
             value.is_trained = True
@@ -193,7 +198,9 @@ class Values:
             assert value.stored is not None
             value.site = sites.get(value.stored.site_id, value.site)
             value.output, value.step = value.stored.output, value.stored.step
-            value.is_trained |= value.site["phase"] == "optimizer" and not value.is_loaded
+            is_a_state = value.name and not value.parameter and value.trouble != "large"
+            is_updated = value.site["phase"] == "optimizer" and not value.is_loaded
+            value.is_trained |= is_updated and not is_a_state
             value.making = None
         # In the optimizer one site serves every parameter, so its past says little of any one.
         known = [one for one in values if one.site["site"] and not (one.is_trained and one.setting)]
@@ -217,4 +224,4 @@ def _was_so_from_the_start(value: Value, first: Stored) -> bool:
         return False
     if value.trouble == "large":
         return abs(first.extreme or 0) * _AS_SET >= abs(value.number)
-    return first.min <= 0 if value.trouble == "negative" else first.min <= value.number <= first.max
+    return first.min < 0 if value.trouble == "negative" else first.min <= value.number <= first.max

@@ -21,7 +21,6 @@ class Walk:
     def __init__(self, values: Values, floor: float) -> None:
         self._values, self._floor = values, floor
         self._hops = 0
-        self.data: Value | None = None  # the first input that was met, whether or not it is odd
 
     def chain(self, root: Value) -> list[Value]:
         """From the root to the cause. It is the root alone if nothing behind that is unusual."""
@@ -36,8 +35,6 @@ class Walk:
                 value, excess, [one for one in operands if one.trouble == "large"]
             )
             waiting += [([*chain, one], theirs) for one, theirs in onward]
-            if value.is_input and not value.name:
-                self.data = self.data or value
             # A large value stands out in itself, even if its other operands lead nowhere.
             is_an_end = all(one.trouble != "large" for one, _ in onward) if excess else not onward
             rank = _rank(value, is_large=excess > 0) if is_an_end and value is not root else 0
@@ -75,6 +72,27 @@ class Walk:
 def _is_fresh(operand: Value, reader: Value) -> bool:
     is_old = operand.stored is not None and operand.step < reader.step - 1
     return operand.is_trained or operand.past is not None or not is_old
+
+
+def data_behind(root: Value) -> Value | None:
+    """The nearest that came into the step as data, whether or not it is out of the ordinary."""
+    return next((one for one in _all_behind(root) if one.is_data), None)
+
+
+def is_saturated(root: Value) -> bool:
+    """Whether it is exactly at an edge because the model has grown sure, as it may of any sample."""
+    return any(
+        one.is_learnt and one.trouble != "large" and family_of(one.site["op"]) in SATURATING
+        for one in _all_behind(root)
+        if any(operand.trouble == "large" for operand in one.operands or ())
+    )
+
+
+def _all_behind(root: Value) -> list[Value]:
+    found = [root]
+    for value in found:
+        found += value.operands or ()
+    return found[1:]
 
 
 def feeds_itself(chain: list[Value]) -> bool:

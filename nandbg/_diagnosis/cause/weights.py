@@ -82,13 +82,13 @@ def blame_for_weight(
         message = f"{rate} of {now}{also} is too large for this model and data. {moved}"
         fix = "Lower the learning rate, or scale the inputs and targets to about 1."
         return Blame("hyperparameter", site, start, "the learning rate", message, fix, "lr")
-    message = f"{moved} It has drifted since step {start}, at a learning rate of {now}."
+    when = "" if since is None else f" since step {start}"
+    message = f"{moved} It has drifted{when}, at a learning rate of {now}."
     if term := _pushing(source, process, parameter, norms[0].step if norms else 0, step - 1):
         place = innermost_line(term._asdict())
         message += (
             f" Of the loss's terms that reach it, `{term.text}` ({place}) moved most meanwhile."
         )
-        site = term.site
     fix = _hold(name) + (" Or give that term less weight." if term else "")
     return Blame("parameter", site, start, f"a drift of {name}", message, fix, name)
 

@@ -1,7 +1,7 @@
 """One optimizer's gradients and weights: gradients that have died, and updates that change nothing."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -23,20 +23,24 @@ _SQUASHING = names("tanh_backward sigmoid_backward softmax_backward_data log_sof
 _GATING = names("threshold_backward hardtanh_backward")
 
 
-@dataclass
-class Look:
+class Look(NamedTuple):
     """One step of one optimizer, in full."""
 
-    step: int
-    steps: int  # of this optimizer
     site: Site
     optimizer: Optimizer
     parameters: Sequence[Tensor]
     gradients: Sequence[float | None]  # norms
     weights: Sequence[float]
     loss: float | None
-    start: float  # the size of the loss at first
-    began_at: int  # the step's first record
+    is_reached: bool  # the step's last backward pass gave one of the parameters a gradient
+
+
+class When(NamedTuple):
+    """Where a look falls."""
+
+    step: int
+    steps: int  # of this optimizer
+    position: int  # of the step's first record
 
 
 class _Spell:
@@ -72,39 +76,41 @@ class GradientCourse:
     def __init__(self, sites: Sites, names: Names, writer: RecordWriter) -> None:
         self._sites, self._names, self._writer = sites, names, writer
         self._dead, self._still = _Spell(), _Spell()
+        self._gradients: Sequence[float | None] = ()
         self._weights: Sequence[float] = ()
         self._early = 0.0  # the largest gradient at the first look that had one
         self._step = 0
         self.all_zero_since: int | None = None  # a step, which is known to the step
 
-    def look(self, look: Look) -> Iterator[Trouble]:
+    def look(self, look: Look, when: When, start: float) -> Iterator[Trouble]:
+        """`start` is the size that the loss had at first."""
         present = [norm for norm in look.gradients if norm is not None]
         self._early = self._early or max(present, default=0)
-        has_converged = look.loss is not None and abs(look.loss) <= _CONVERGED_LOSS * look.start
-        dead = None if has_converged else self._dead_gradients(look, present)
+        has_converged = look.loss is not None and abs(look.loss) <= _CONVERGED_LOSS * start
+        dead = None if has_converged else self._dead_gradients(look, when, present)
         still = None if has_converged else self._still_weights(look, present)
         for spell, found in ((self._dead, dead), (self._still, still)):
             if found:
-                found.details["position"] = look.began_at
-                yield from spell.go_on(found, look.steps)
+                found.details["position"] = when.position
+                yield from spell.go_on(found, when.steps)
             else:
                 spell.end()
-        self._weights, self._step = look.weights, look.step
+        self._gradients, self._weights, self._step = look.gradients, look.weights, when.step
 
     def at_end(self) -> Iterator[Trouble]:
         yield from self._dead.lasting(_LASTING_AT_THE_END)
         yield from self._still.lasting(_LASTING_AT_THE_END)
 
-    def _dead_gradients(self, look: Look, present: list[float]) -> Trouble | None:
+    def _dead_gradients(self, look: Look, when: When, present: list[float]) -> Trouble | None:
         pairs = zip(look.parameters, look.gradients, strict=True)
         dead = [parameter for parameter, norm in pairs if norm == 0]
         if not dead or len(dead) < _DEAD_SHARE * len(present):
             return None
         is_all = len(dead) == len(present) and look.loss is not None
-        if (site := self._saturated(look.began_at)) is None and not is_all:
+        if (site := self._saturated(when.position)) is None and not is_all:
             return None  # an expert with no tokens, or a weight whose input is 0, only idles
         which = "every gradient has" if is_all else f"{len(dead)} of {len(present)} gradients have"
-        since = self.all_zero_since if is_all and self.all_zero_since is not None else look.step
+        since = self.all_zero_since if is_all and self.all_zero_since is not None else when.step
         trouble = Trouble("dead-gradients", since, site or look.site, f"{which} been exactly 0")
         if site:
             trouble.message = (
@@ -131,9 +137,11 @@ class GradientCourse:
 
     def _still_weights(self, look: Look, present: list[float]) -> Trouble | None:
         kind = type(look.optimizer).__name__
-        trouble = Trouble("updates-stalled", self._step + 1, look.site)
-        if not present and look.loss is not None:
-            trouble.message = f"none of {kind}'s parameters has had a gradient"
+        trouble = Trouble("updates-stalled", self._step, look.site)
+        # A program may set the gradients by hand, but then they change.
+        is_stale = not present or list(look.gradients) == list(self._gradients)
+        if is_stale and not look.is_reached and look.loss is not None:
+            trouble.message = f"none of {kind}'s parameters has had a new gradient"
             return trouble
         is_driven = max(present, default=0) > _CONVERGED_GRADIENT * self._early
         if not is_driven or list(look.weights) != list(self._weights):

@@ -17,6 +17,7 @@ from nandbg.tracer._probes.writer import RecordWriter
 BLOCK = 16  # steps
 _NEW = 30.0  # times any earlier loss: a new task or a target's update takes it back to its start
 _WATCHED, _LEAST_WATCHED = 50, 5  # steps after a leap: for it to recover, and at the run's end
+_WATCHED_SHIFT = 200  # steps, for a new task to be learnt
 _HURT, _BADLY_HURT = 3.0, 10.0  # times the spread, above the level from before
 # A weight is thrown if one update moves its norm by this share, and this many times the most before.
 _THROWN_SHARE, _THROWN = 0.05, 30.0
@@ -32,8 +33,14 @@ class Leap:
     loss: float
     usual: float
     spread: float
+    peak: float  # of the losses before it
     is_thrown: bool  # the update before it moved a weight as none had
     after: list[float] = field(default_factory=list)
+
+    @property
+    def is_a_shift(self) -> bool:
+        """Whether the next batches were like it, as those of a new task are, with no weight thrown."""
+        return not self.is_thrown and median(self.after[:_LEAST_WATCHED]) > self.loss / _BADLY_HURT
 
     @property
     def bound(self) -> float:
@@ -69,7 +76,7 @@ class LossCourse:
             return None
         trouble = Trouble("loss-spike", step, site, "", {"position": self._writer.position()})
         trouble.details |= {"parameter": thrown} if thrown else {}
-        self.leap = Leap(trouble, loss, level.usual, level.spread, bool(thrown))
+        self.leap = Leap(trouble, loss, level.usual, level.spread, level.peak, bool(thrown))
         return self.leap
 
     def _thrown_parameter(self) -> int | None:
@@ -92,7 +99,9 @@ class LossCourse:
         if self.leap.is_thrown and len(self.leap.after) == BLOCK:
             if found := self._lasting(_BADLY_HURT):
                 return found
-        return self.close() if len(self.leap.after) >= _WATCHED else None
+        count = len(self.leap.after)
+        is_due = count >= _WATCHED and (count >= _WATCHED_SHIFT or not self.leap.is_a_shift)
+        return self.close() if is_due else None
 
     def close(self) -> Trouble | None:
         is_known = self.leap is not None and len(self.leap.after) >= _LEAST_WATCHED
@@ -102,7 +111,9 @@ class LossCourse:
     def _lasting(self, spreads: float) -> Trouble | None:
         leap = self.leap
         assert leap is not None
-        if not (now := median(leap.after[-BLOCK:])) > leap.usual + spreads * leap.spread:
+        # A model learns a new task from about where it began the first.
+        least = _BADLY_HURT * leap.peak if leap.is_a_shift else leap.usual + spreads * leap.spread
+        if not (now := median(leap.after[-BLOCK:])) > least:
             return None
         figures = (number(one, 2) for one in (leap.usual, max(leap.loss, *leap.after), now))
         told = "the loss leapt from about {} to {}, and was still {}".format(*figures)

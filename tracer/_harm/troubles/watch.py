@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from nandbg._format.inquiry import Inquiry
 from nandbg.tracer._harm.findings import Findings
-from nandbg.tracer._harm.optimizers import Known, parameters_of
+from nandbg.tracer._harm.optimizers import Known
 from nandbg.tracer._harm.readings import Gauge
-from nandbg.tracer._harm.troubles.gradients import GradientCourse, Look
+from nandbg.tracer._harm.troubles.gradients import GradientCourse, Look, When
 from nandbg.tracer._harm.troubles.loss import BLOCK, Leap, LossCourse
 from nandbg.tracer._harm.troubles.passes import Passes
 from nandbg.tracer._harm.troubles.states import Buffers, Moments, Normalisers
@@ -39,10 +39,11 @@ class AskOfLoss(Protocol):
 
 
 class Course:
-    """How training has gone for one optimizer, since its parameters were new."""
+    """How training has gone for one optimizer's parameters, since they were new."""
 
     def __init__(self, loss: LossCourse, gradients: GradientCourse, moments: Moments) -> None:
         self.loss, self.gradients, self.moments = loss, gradients, moments
+        self.known: Known | None = None
         self.steps = 0
         self.norms: list[float] = []  # the largest gradient's, at each step of the block
         self.usual_norm = 0.0
@@ -70,11 +71,16 @@ class Troubles:
         self._buffers = Buffers(sites, names, writer, gauge)
         self._inquiries = self._blocks = self._began_at = 0
 
-    def course_of(self, known: Known) -> Course:
-        if (course := self._courses.get(known.generation)) is None:
+    def course_of(self, known: Known, loss: float | None) -> Course:
+        """Another optimizer for the same parameters goes on with it, unless its loss is another."""
+        course = self._courses.get(known.generation)
+        if course is not None and course.known is known:
+            return course
+        if course is None or (loss is not None and loss > course.loss.level.leap_at):
             gradients = GradientCourse(self._sites, self._names, self._writer)
             course = Course(LossCourse(self._writer), gradients, Moments(self._names))
             self._courses.put(known.generation, course)
+        course.known = known
         return course
 
     def backward(self) -> None:
@@ -131,30 +137,16 @@ class Troubles:
         course.saved = None
         self._tell(filter(None, [found]))
 
-    def look(
-        self,
-        course: Course,
-        optimizer: Optimizer,
-        site: Site,
-        loss: float | None,
-        gradients: list[float | None],
-        weights: list[float],
-    ) -> None:
+    def look(self, course: Course, look: Look) -> None:
         if self._findings.is_harmed:
             return
-        step, course.last = self._clock.step, (weakref.ref(optimizer), site)
+        step, optimizer, site = self._clock.step, look.optimizer, look.site
+        course.last = weakref.ref(optimizer), site
         if len(course.loss.block) >= BLOCK // 2:
             self._tell(course.loss.end_block(step, site))
         course.usual_norm, course.norms = median(course.norms), []
-        rest = (
-            parameters_of(optimizer),
-            gradients,
-            weights,
-            loss,
-            course.loss.level.start,
-            self._began_at,
-        )
-        self._tell(course.gradients.look(Look(step, course.steps, site, optimizer, *rest)))
+        when = When(step, course.steps, self._began_at)
+        self._tell(course.gradients.look(look, when, course.loss.level.start))
         self._tell(course.moments.look(optimizer, course.steps, course.usual_norm, is_last=False))
         self._tell(self._normalisers.look())
         self._blocks += 1

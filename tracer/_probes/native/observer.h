@@ -139,13 +139,22 @@ inline bool record_saved(Thread& thread, const at::Tensor& copy, Site site) {
   const Op* const clone = find_op(function);
   if (!clone || function.outputs().empty()) return;
   const Site site = site_here(*clone, thread.node);
-  if (record_saved(thread, function.outputs()[0].toTensor(), site)) return;
-  with_python([&] {
-    const py::none none;
-    state->python.attr("end")(
-        clone->number, py::make_tuple(thread.saved->tensor(), none),
-        to_python(c10::ArrayRef(function.outputs())), site.id, none, py::list());
-  });
+  const c10::IValue& copy = function.outputs()[0];
+  if (!record_saved(thread, copy.toTensor(), site)) {
+    with_python([&] {
+      const py::none none;
+      state->python.attr("end")(
+          clone->number, py::make_tuple(thread.saved->tensor(), none),
+          to_python(c10::ArrayRef(function.outputs())), site.id, none, py::list());
+    });
+  }
+  // Else a replay with a change would still find the old values in it.
+  if (state->tape.is_on && is_ordinary(copy.toTensor())) {
+    Draft draft;
+    const c10::IValue args[] = {thread.saved->tensor(), {}};
+    begin_taping(draft, clone, args, {}, true, true);
+    end_taping(draft, clone->number, {{0, &copy}}, site.id, false);
+  }
 }
 
 // Raises it in the main thread, once that runs Python again.
