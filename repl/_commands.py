@@ -192,7 +192,7 @@ COMMANDS = {
     "headroom": Command("headroom", "how close the run came to overflowing", headroom.headroom),
     "compare": Command(
         "compare with train",
-        "the same beside another run, and where they part",
+        "where two runs part, and their headroom",
         headroom.compare,
         details="With no name, it is the run before this one.",
     ),

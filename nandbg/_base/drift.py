@@ -233,7 +233,7 @@ class Level:
 
     @property
     def has_run_away(self) -> bool:
-        """Far above both its best and its start, and not slowing, as one that follows returns does."""
+        """Far above its best and its start, and not slowing, as a critic's loss does."""
         steps = self._decades_reached_at
         if len(steps) < _RUNAWAY_DECADES or abs(self.usual) < _LEAP * self.start:
             return False

@@ -134,7 +134,7 @@ def map_file(file: IO[bytes], size: int) -> mmap.mmap:
 
 
 def prefault(memory: mmap.mmap, start: int, end: int) -> None:
-    """Make these bytes ready for writing, as Linux can from 5.14 on. Other threads run meanwhile."""
+    """Make these bytes ready for writing, as Linux can from 5.14 on. It frees the GIL."""
     if sys.platform == "linux":
         start -= start % mmap.PAGESIZE
         address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)) + start)

@@ -80,11 +80,9 @@ def _of_harm(
     if not causes[first["id"]]:
         explanation = "The trace does not show where the value came from."
         return Diagnosis("harmed", harm=public.harm(first), explanation=explanation)
-    origin, *others = causes[first["id"]]
+    origin = causes[first["id"]][0]
     incidents, path = consequences(story, causes, origin)
-    made_of = pasts.ops_of(source, origin.birth["input_ids"])
-    read_by = pasts.ops_after(source, origin.birth["id"])
-    facts = Facts(origin, others, dropped_by(source, origin, first), made_of, read_by)
+    facts = facts_of(source, causes[first["id"]], first)
     reason, trend = reason_for(facts), trend_behind(source, origin)
     blame = cause_of_birth(source, facts, f"{reason.what}.", first["process"], inquiry)
     counters = origin.birth["details"].get("counters") or counters_at(
@@ -135,7 +133,14 @@ def _fixes(
     return fixes
 
 
-def dropped_by(source: Source, origin: Cause, incident: Incident) -> SiteFate | None:
+def facts_of(source: Source, causes: list[Cause], incident: Incident) -> Facts:
+    origin, *others = causes
+    made_of = pasts.ops_of(source, origin.birth["input_ids"])
+    read_by = pasts.ops_after(source, origin.birth["id"])
+    return Facts(origin, others, _dropped_by(source, origin, incident), made_of, read_by)
+
+
+def _dropped_by(source: Source, origin: Cause, incident: Incident) -> SiteFate | None:
     """The forward op that kept the origin's line out of the loss, if the loss stayed finite."""
     is_in_gradients = incident["details"].get("skipped_by", "guard") != "guard"
     if incident["kind"] != "gradients" and not is_in_gradients:

@@ -127,8 +127,8 @@ _IN_BACKWARD = (
         "infinite-slope",
         lambda f: checks.is_slope_at_zero(f, checks.TAKE_A_ROOT),
         "{f.forward_op} has an infinite slope at 0, so its backward divided by zero",
-        "Keep its input above 0, as in (x + {f.epsilon}).sqrt(), or use torch.linalg.vector_norm, whose "
-        "gradient at 0 is 0.",
+        "Keep its input above 0, as in (x + {f.epsilon}).sqrt(), or use torch.linalg.vector_norm, "
+        "whose gradient at 0 is 0.",
     ),
     Reason(
         "fractional-power-at-zero",
@@ -142,8 +142,8 @@ _IN_BACKWARD = (
         lambda f: checks.is_slope_at_zero(f, checks.LENGTHS),
         "{f.forward_op} has no derivative where all its inputs are 0, so its backward divided by "
         "zero",
-        "Keep the point off the origin: write it as (x.square().sum(-1) + {f.epsilon}).sqrt(), or mask "
-        "those rows out before this line.",
+        "Keep the point off the origin: write it as (x.square().sum(-1) + {f.epsilon}).sqrt(), or "
+        "mask those rows out before this line.",
     ),
     Reason(
         "slope-at-edge",
@@ -219,13 +219,15 @@ _DIVISIONS = (
         "zero-over-zero",
         lambda f: f.is_nan and (f.divisor == 0 or (f.op == "div" and f.were_finite)),
         "A division computed 0/0",
-        "Keep the divisor away from 0, as in x / (d + {f.epsilon}) or x / d.clamp(min={f.epsilon}).",
+        "Keep the divisor away from 0, as in x / (d + {f.epsilon}) or x / "
+        "d.clamp(min={f.epsilon}).",
     ),
     Reason(
         "division-by-zero",
         lambda f: f.divisor == 0,
         "A number was divided by zero",
-        "Keep the divisor away from 0, as in d.clamp(min={f.epsilon}), or treat that case separately.",
+        "Keep the divisor away from 0, as in d.clamp(min={f.epsilon}), or treat that case "
+        "separately.",
     ),
     Reason(
         "inf-over-inf",
@@ -243,7 +245,8 @@ _DIVISIONS = (
         "tiny-divisor",
         checks.has_tiny_divisor,
         "A division by a tiny number (about {f.divisor:.0e}) overflowed {f.dtype}",
-        "Bound the divisor from below, as in d.clamp(min={f.margin}). Backward divides by its square.",
+        "Bound the divisor from below, as in d.clamp(min={f.margin}). Backward divides by its "
+        "square.",
     ),
 )
 
@@ -273,8 +276,8 @@ _OTHER_ARITHMETIC = (
         "log-of-zero",
         lambda f: f.op in LOGS and checks.overflows(f),
         "{f.op} was taken of 0, which gives -inf",
-        "Unless that is meant as a mask, keep its input above 0, as in x.clamp(min={f.epsilon}).log(), or "
-        "use log_softmax or logsigmoid.",
+        "Unless that is meant as a mask, keep its input above 0, as in "
+        "x.clamp(min={f.epsilon}).log(), or use log_softmax or logsigmoid.",
     ),
     Reason(
         "log1p-of-minus-one",
@@ -292,8 +295,8 @@ _OTHER_ARITHMETIC = (
         "pole",
         checks.is_at_pole,
         "{f.op} was taken at the edge of its domain, where it is infinite",
-        "Clamp its input a little inside, as in x.clamp(-1 + {f.margin}, 1 - {f.margin}), or keep the value "
-        "from before it was squashed.",
+        "Clamp its input a little inside, as in x.clamp(-1 + {f.margin}, 1 - {f.margin}), or keep "
+        "the value from before it was squashed.",
     ),
     Reason(
         "outside-domain",
@@ -311,15 +314,17 @@ _OTHER_ARITHMETIC = (
     Reason(
         "softmax-without-maximum",
         checks.is_a_bare_softmax,
-        "exp of a raw score overflowed {f.limit}, in a softmax or a log-sum-exp that is written out",
-        "Subtract the maximum of each row or segment first, or use torch.softmax or torch.logsumexp.",
+        "exp of a raw score overflowed {f.limit}, in a softmax or a log-sum-exp that is written "
+        "out",
+        "Subtract the maximum of each row or segment first, or use torch.softmax or "
+        "torch.logsumexp.",
     ),
     Reason(
         "exp-overflow",
         lambda f: f.op in EXPONENTIALS and checks.overflows(f),
         "{f.op} of a large number overflowed {f.limit}",
-        "Bound the exponent, as in x.clamp(max={f.exponent}).exp(), or use a stable form such as sigmoid, "
-        "softplus or logsumexp.",
+        "Bound the exponent, as in x.clamp(max={f.exponent}).exp(), or use a stable form such as "
+        "sigmoid, softplus or logsumexp.",
     ),
     Reason(
         "squared-gradient-overflow",

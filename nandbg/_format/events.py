@@ -14,6 +14,7 @@ from nandbg._format.evidence import (
     BirthKind,
     Fate,
     HarmKind,
+    Hyperparameters,
     IncidentDetails,
     Phase,
     Provenance,
@@ -122,7 +123,7 @@ class HyperparametersEvent(Event):
     step: int
     site_id: Id
     parameter_ids: list[Id]  # only in a group's first row
-    details: dict[str, float]
+    details: Hyperparameters
 
 
 # What the diagnosis is made of

@@ -151,6 +151,16 @@ class Extent(TypedDict, total=False):
     first_hit: list[int]  # their ids, in the order in which backward reached them
 
 
+class Hyperparameters(TypedDict, total=False):
+    """Those that a group has. Adam's first beta counts as its momentum."""
+
+    lr: float
+    momentum: float
+    beta2: float
+    eps: float
+    weight_decay: float
+
+
 class ReplayDetails(TypedDict):
     """How the step of a harm ran again in its own process."""
 

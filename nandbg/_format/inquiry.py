@@ -37,7 +37,7 @@ class Link(TypedDict):
     share: float  # of the tensor's elements that have the same trouble
     is_learnt: bool  # it depends on a weight
     making: NotRequired[Making]
-    # The number that a constant, a cast, a wrap, an epsilon or a test started from, or a solver's info.
+    # The number that such a making started from, or a solver's info. Or else a large factor.
     given: NotRequired[Number]
     name: NotRequired[str]  # of a parameter, a buffer or an optimizer's state
     parameter: NotRequired[int]

@@ -27,7 +27,8 @@ def inquiry_at(source: Source, process: int, step: int) -> Inquiry:
     """Into that step's loss, which had leapt. Empty if none was made."""
     statement = f"""
         SELECT finding_id FROM raw.inquiries
-        WHERE finding_id // {PROCESS_SPAN} = {process} AND (details->>'of_the_loss_at')::BIGINT = ?"""
+        WHERE finding_id // {PROCESS_SPAN} = {process}
+            AND (details->>'of_the_loss_at')::BIGINT = ?"""
     rows = source.sql(statement, [step]).rows
     return inquiry_of(source, rows[0][0]) if rows else Inquiry()
 

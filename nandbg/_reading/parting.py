@@ -16,8 +16,10 @@ _STEPS = """
                WHERE id // {span} = {process} GROUP BY 1) USING (step)
     WHERE process = {process} GROUP BY 1 ORDER BY 1"""
 _OUTPUTS = """
-    SELECT id, phase, op, concat_ws('.', nullif(model, module), module), node, output, file, line, norm
-    FROM ops WHERE step = {step} AND id BETWEEN {first} AND {last} AND norm IS NOT NULL ORDER BY id"""
+    SELECT id, phase, op, concat_ws('.', nullif(model, module), module), node, output, file, line,
+        norm
+    FROM ops WHERE step = {step} AND id BETWEEN {first} AND {last} AND norm IS NOT NULL
+    ORDER BY id"""
 
 
 class Parting(NamedTuple):

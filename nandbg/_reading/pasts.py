@@ -15,7 +15,8 @@ _MORE_INPUTS = "SELECT target_id FROM raw.more_inputs WHERE owner_id = {id} ORDE
 _PASTS = """
     WITH by_step AS (
         SELECT site_id, output, step, min(min) AS low, max(greatest(-min, max)) AS size,
-            step <= min(step) OVER site + greatest(2, ({step} - min(step) OVER site) // 10) AS is_early
+            step - min(step) OVER site
+                <= greatest(2, ({step} - min(step) OVER site) // 10) AS is_early
         FROM (SELECT site_id, output, step, min, max FROM raw.ops
               UNION ALL SELECT site_id, output, last_step, min, max FROM raw.summaries)
         WHERE site_id IN ({ids}) AND step < {step} AND min IS NOT NULL

@@ -26,7 +26,8 @@ _GROWN_MOST = f"""
         SELECT id FROM raw.parameters WHERE id // {PROCESS_SPAN} = {{process}} AND {{where}})
     GROUP BY 1 ORDER BY arg_max(weight_norm, id) / (arg_min(weight_norm, id) + 1) DESC LIMIT 1"""
 _LEAF = """
-    SELECT id, step FROM raw.nodes WHERE parameter_id = {parameter} AND step BETWEEN {first} AND {last}
+    SELECT id, step FROM raw.nodes
+    WHERE parameter_id = {parameter} AND step BETWEEN {first} AND {last}
     ORDER BY id {order} LIMIT 1"""
 
 
@@ -37,7 +38,7 @@ class Point(NamedTuple):
     value: float
 
 
-class Hyperparameters(NamedTuple):
+class GroupSettings(NamedTuple):
     """A group's settings, from one step on."""
 
     optimizer_id: int
@@ -66,11 +67,11 @@ def _series(source: Source, table: str, figure: str, where: str, step: int) -> l
     return [Point(*row) for row in source.sql(statement).rows]
 
 
-def hyperparameters(source: Source, parameter: int, step: int) -> list[Hyperparameters]:
+def hyperparameters(source: Source, parameter: int, step: int) -> list[GroupSettings]:
     """Of the group that had the parameter at that step, oldest first."""
     rows = source.sql(_SETTINGS.format(parameter=parameter, step=step)).rows
     return [
-        Hyperparameters._make([*row[:-1], {k: float(v) for k, v in json.loads(row[-1]).items()}])
+        GroupSettings._make([*row[:-1], {k: float(v) for k, v in json.loads(row[-1]).items()}])
         for row in rows
     ]
 

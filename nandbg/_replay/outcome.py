@@ -68,7 +68,7 @@ def replay(
     if refused := ", ".join(sorted(machine.left_as_they_were)):
         notes.append(f"These ops refused the change, and ran as they were: {refused}.")
     if step.bound is not None and spread.loss is not None:
-        said = f"Its loss is {number(spread.loss)}, and would not be a leap under {number(step.bound, 2)}."
+        said = f"Its loss is {number(spread.loss)}. Under {number(step.bound, 2)} it is no leap."
         if not spread.loss < step.bound:
             return Replay("fails", change, step.number, step.origin, [said, *notes])
         notes.insert(0, said)

@@ -156,7 +156,7 @@ class Client:
     def diagnose(
         self, run: str, *, trial: str | None, incident: tuple[str, int] | None, timeout: float
     ) -> dict[str, Any]:
-        """The fields of a `Diagnosis` of the run, or of an incident: its process's uid and number."""
+        """The fields of a `Diagnosis` of the run, or of an incident: a uid and a number."""
         uid, number = incident or (None, None)
         asked = {"run": run, "trial": trial, "uid": uid, "incident": number}
         reply = self._ask("diagnose", timeout, seconds=float(timeout), **asked)

@@ -25,7 +25,7 @@ from nandbg.repl._sql import lookups
 from nandbg.repl._sql.filters import Scope, scope_of
 from nandbg.repl._sql.selection import Selection, selection_of
 
-_COLUMNS_WIDTH = 66  # what a view's name leaves of 80 columns
+_COLUMNS_WIDTH = 63  # what a view's name leaves of 80 columns
 
 
 def select(context: Context, sentence: Clause) -> Answer:

@@ -1,4 +1,4 @@
-"""At a run's first harm, or a leap of its loss: replaying the step, comparing it with the records, and saving it."""
+"""At harm or a leap of the loss: replaying the step, checking it by the records, and saving it."""
 
 import math
 import time

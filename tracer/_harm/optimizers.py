@@ -3,16 +3,16 @@
 import itertools
 import math
 import operator
-import os
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from nandbg._format.events import HyperparametersEvent, OptimizerEvent
+from nandbg._format.evidence import Hyperparameters
 from nandbg.tracer._inquiry.settings import Settings
 from nandbg.tracer._journal.journal import Journal, Priority
 from nandbg.tracer._journal.names import Names, named_in_sight
@@ -69,7 +69,7 @@ class Optimizers:
         kind, ids = type(optimizer).__name__, set(map(id, parameters))
         paths = [name.split(".")[:-1] for name, one in self._names.tensors() if id(one) in ids]
         variables = [name for name, one in named_in_sight(type(optimizer)) if one is optimizer]
-        name = next(iter(variables), None) or ".".join(os.path.commonprefix(paths)) or kind
+        name = next(iter(variables), None) or _shared_start(paths) or kind
         taken = {one.name for one in self._alike.values()}
         names = (name if n == 1 else f"{name}#{n}" for n in itertools.count(1))
         known = Known(next(self._numbers), next(one for one in names if one not in taken))
@@ -93,7 +93,8 @@ class Optimizers:
             known.stored[number], known.changes = now, known.changes + 1
             ids = [] if before is not None else list(map(self._names.of_parameter, group["params"]))
             step, site = self._clock.step, site_of(optimizer)
-            event = HyperparametersEvent(known.id, number, step, site.id, ids, now)
+            values = cast(Hyperparameters, now)
+            event = HyperparametersEvent(known.id, number, step, site.id, ids, values)
             self._journal.emit(Priority.DEFINITION, event)
 
 
@@ -102,6 +103,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     if len(groups) == 1 and type(only := groups[0]["params"]) is list:
         return only
     return [parameter for group in groups for parameter in group["params"]]
+
+
+def _shared_start(paths: list[list[str]]) -> str:
+    shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    return ".".join(parts[0] for parts in shared)
 
 
 def _settings_in(group: dict[str, Any]) -> dict[str, float]:

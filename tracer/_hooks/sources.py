@@ -1,4 +1,4 @@
-"""The hooks on what gives a program its values outside any op: loading state, and NumPy's errors."""
+"""The hooks on two sources of values outside any op: loading state, and NumPy's errors."""
 
 import warnings
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Finding the batch in a step: the tensors that have a row for each sample, and each row's index."""
+"""Finding the batch in a step: the tensors with a row for each sample, and each row's index."""
 
 from collections import defaultdict
 from collections.abc import Iterator

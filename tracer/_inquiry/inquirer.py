@@ -52,7 +52,7 @@ class Question(NamedTuple):
 
 
 class Inquirer:
-    """Finds the values behind a trouble, the samples without which it is gone, and what mends it."""
+    """Finds the values behind a trouble, the samples that it needs, and what mends it."""
 
     def __init__(
         self,

@@ -140,10 +140,12 @@ def making_of(
         return Made("test", next(iter(numbers), None))
     if ran.entry.random and (not given or (trouble == "small" and "dropout" in ran.name)):
         return Made("random")
-    if not given or all(one.value != value for one in given):
-        if not given or any(math.isclose(x, value, rel_tol=0.01) for x in numbers):
-            return Made("constant", value) if numbers or not ran.entry.reads else None
-    return None
+    if given:
+        is_a_number = any(math.isclose(x, value, rel_tol=0.01) for x in numbers)
+        is_a_constant = is_a_number and all(one.value != value for one in given)
+    else:
+        is_a_constant = bool(numbers) or not ran.entry.reads
+    return Made("constant", value) if is_a_constant else None
 
 
 def largest_number(ran: Ran) -> float | None:

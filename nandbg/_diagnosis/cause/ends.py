@@ -29,7 +29,9 @@ def blame_for(source: Source, values: Values, chain: list[Value]) -> Blame:
         return Blame("loaded-state", site, end.setting["step"], subject, message, fix, end.name)
     name = end.name
     kind, subject, message, help = _described(chain, name)
-    is_hidden = kind not in ("random", "computed") and not (kind == "constant" and not end.number)
+    # A zero, or a value at an edge, may be sound data that the origin has to cope with.
+    may_be_sound = kind in ("input", "constant") and end.trouble in ("small", "exact")
+    is_hidden = kind not in ("random", "computed") and not may_be_sound
     return Blame(kind, end.site, end.step, subject, message, help, name, is_hidden)
 
 

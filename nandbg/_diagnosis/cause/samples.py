@@ -18,7 +18,7 @@ _THE_DATA = ("input", "origin", "computed", "constant")
 def with_samples(
     blame: Blame, batch: Batch | None, data: Value | None, getter: Site | None, holds: str | None
 ) -> Blame:
-    """`data` is the input that the value came of, and `holds` what is wrong with it, if anything."""
+    """`data` is the input behind the value, and `holds` what is wrong with that, if anything."""
     if batch is None or blame.samples or blame.kind in _NOT_THE_DATA:
         return blame
     samples = [one for one in batch["samples"] if one["proved"] or holds]

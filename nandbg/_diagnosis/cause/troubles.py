@@ -40,11 +40,11 @@ def _of_a_stall(source: Source, warning: TracerWarning) -> Blame:
     if "guard" in details:
         guard = _site(source, warning["process"] * PROCESS_SPAN + details["guard"])
         message = f"This test stands before the update at {location(site['file'], site['line'])}."
-        fix = "Check why it now always goes the same way. A threshold must adapt on skipped steps too."
+        fix = "Check why it always goes one way. A threshold must adapt on skipped steps too."
         return Blame("state", guard, step, "a test that skips every update", message, fix)
     if "setting" in details:
         message = "The gradients are not 0, and the steps are too small to change any weight."
-        fix = "Check the schedule's length, and keep the weights in float32 so that small steps count."
+        fix = "Check the schedule's length. Keep the weights in float32, so that small steps count."
         return Blame("hyperparameter", site, step, "the learning rate", message, fix, "lr")
     message = "Backward goes on, and this update does not get its gradients."
     fix = "Check that it is reached, and that the optimizer has the parameters of the model in use."

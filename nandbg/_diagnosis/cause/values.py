@@ -78,7 +78,7 @@ class Value:
         """Of a value that is small, negative or exact."""
         past, is_rare = self.past, self.share is not None and self.share < _RARE
         if past is None or self.trouble == "exact":
-            return is_rare or (past is None and self.trouble == "small" and self.share != 0)
+            return is_rare or (self.trouble == "small" and (self.share == 1 or bool(self.name)))
         if self.trouble == "negative":
             return past.lowest >= 0
         is_all_new = self.share == 1 and past.least > 10 * abs(self.number)
@@ -86,7 +86,7 @@ class Value:
 
 
 class Values:
-    """Builds one process's values from an inquiry's links, and from records as they are asked for."""
+    """Builds one process's values from an inquiry's links, and from records when asked."""
 
     def __init__(self, source: Source, process: int) -> None:
         self._source, self.base = source, process * PROCESS_SPAN

@@ -80,7 +80,7 @@ def data_behind(root: Value) -> Value | None:
 
 
 def is_saturated(root: Value) -> bool:
-    """Whether it is exactly at an edge because the model has grown sure, as it may of any sample."""
+    """Whether it is at an edge because the model has grown sure, as it may of any sample."""
     return any(
         one.is_learnt and one.trouble != "large" and family_of(one.site["op"]) in SATURATING
         for one in _all_behind(root)
@@ -123,6 +123,6 @@ def _rank(end: Value, is_large: bool) -> int:
 
 
 def is_dropout(value: Value) -> bool:
-    """A mask that is drawn at random, by whichever ops the device, the compiler or the user chose."""
+    """A mask that is drawn at random, by whichever ops."""
     is_a_mask = value.dtype == "bool" or family_of(value.site["op"]) in _DRAWING_MASKS
     return value.making == "random" and value.trouble == "small" and is_a_mask

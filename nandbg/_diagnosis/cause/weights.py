@@ -1,4 +1,4 @@
-"""Why training moved a parameter to where it fails: a setting, a bad batch, or a term of the loss."""
+"""Why training moved a parameter to where it fails: a setting, a batch, or a term of the loss."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from nandbg._reading import evidence, training
 from nandbg._reading.evidence import LOST_SITE, Site
 from nandbg._reading.numbering import parameter_names
 from nandbg._reading.terms import Term, terms_at
-from nandbg._reading.training import Hyperparameters, Point
+from nandbg._reading.training import GroupSettings, Point
 
 _RAISED = 3.0  # times, in one change: a schedule moves by less
 _SOON = 50  # steps after a change, within which trouble is put down to it
@@ -37,7 +37,7 @@ def blame_for_weight(
     is_thrown: bool,
     value: Value | None = None,
 ) -> Blame | None:
-    """By default it is about the one that has grown most. `is_thrown`: if early, it was no drift."""
+    """By default it is about the one that grew most. `is_thrown`: if early, it was no drift."""
     parameter = parameter or training.grown_most(source, process, step, None)
     if parameter is None:
         return None
@@ -108,11 +108,11 @@ def _moved(name: str, value: Value | None, norms: list[Point]) -> str:
     return f"Training took the norm of {name} from {before} to {after}."
 
 
-def _site_of(source: Source, settings: Hyperparameters) -> Site:
+def _site_of(source: Source, settings: GroupSettings) -> Site:
     return evidence.sites(source, {settings.site_id}).get(settings.site_id, LOST_SITE)
 
 
-def _senseless(source: Source, history: list[Hyperparameters], moved: str) -> Blame | None:
+def _senseless(source: Source, history: list[GroupSettings], moved: str) -> Blame | None:
     """A setting under which the optimizer climbs or runs away, whatever the problem is."""
     for settings in history:
         values, kind = settings.values, settings.kind
@@ -136,14 +136,14 @@ def _senseless(source: Source, history: list[Hyperparameters], moved: str) -> Bl
     return None
 
 
-def _lasts(history: list[Hyperparameters], settings: Hyperparameters, name: str) -> bool:
+def _lasts(history: list[GroupSettings], settings: GroupSettings, name: str) -> bool:
     edge = 1 if name in ("momentum", "beta2") else 0
     return (history[-1].values.get(name, edge) >= edge) == (settings.values[name] >= edge)
 
 
 def _raise_before(
-    history: list[Hyperparameters], start: int
-) -> tuple[Hyperparameters, Hyperparameters] | None:
+    history: list[GroupSettings], start: int
+) -> tuple[GroupSettings, GroupSettings] | None:
     for before, after in reversed(list(pairwise(history))):
         rates = before.values.get("lr", 0), after.values.get("lr", 0)
         if 0 < _RAISED * rates[0] <= rates[1] and start - _SOON <= after.step <= start:
@@ -151,9 +151,7 @@ def _raise_before(
     return None
 
 
-def _idle_before(
-    source: Source, parameter: int, step: int, settings: Hyperparameters
-) -> int | None:
+def _idle_before(source: Source, parameter: int, step: int, settings: GroupSettings) -> int | None:
     """For how long it had no gradient until just now, if that outlasted the optimizer's memory."""
     if not 0 < (beta2 := settings.values.get("beta2", 0)) < 1:
         return None

@@ -111,7 +111,7 @@ def check_reproducer(result, python, folder):
 
 
 def check_replay(result):
-    assert result.why.replays == [{"change": None, "outcome": "fails"}], result.why.tested
+    assert result.why.replays[0] == {"change": None, "outcome": "fails"}, result.why.tested
     (result.folder / "train.py").unlink()
     replay = nandbg.open(result.path).capture().replay()
     assert (replay.outcome, replay.origin) == ("fails", result.why.origin), str(replay)

@@ -73,7 +73,7 @@ def explanation(launch, tmp_path, verdict):
         assert main(["report", "--force", "-o", str(page)]) == 0
     assert f": {verdict}</title>" in page.read_text()
     status = {"harmed": 3, "unknown": 1, "healthy": None}[verdict]
-    assert harm_check.failure_of(launch, [trace], 0) == status
+    assert harm_check.failure_of(launch, [trace], 0, harm_check.Checks(True, False)) == status
     return why.explanation
 
 

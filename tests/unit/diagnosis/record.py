@@ -17,7 +17,7 @@ from pathlib import Path
 
 import duckdb
 
-from nandbg._diagnosis.diagnose import dropped_by
+from nandbg._diagnosis.diagnose import facts_of
 from nandbg._reading import evidence
 from nandbg._reading.runs import OpenRun
 from nandbg._store.layout import Store
@@ -43,8 +43,8 @@ def store_trace(result, target):
     shutil.copy(result.path, copy)
     folders = {
         result.folder: "/project",
-        Path(duckdb.__file__).parents[1]: "/python/site-packages",
-        Path(sysconfig.get_path("stdlib")): "/python",
+        Path(duckdb.__file__).parents[1]: "/python3.11/site-packages",
+        Path(sysconfig.get_path("stdlib")): "/python3.11",
         ROOT: "/nandbg",
     }
     with duckdb.connect(copy) as database:
@@ -68,7 +68,7 @@ def evidence_in(result):
     with OpenRun(result.path) as run:
         incident = evidence.incidents(run)[0]
         causes = evidence.causes(run, [incident["id"]])[incident["id"]]
-        dropper = dropped_by(run, causes[0], incident)
+        facts = facts_of(run, causes, incident)
     for cause in causes:
         cause.birth["details"].pop("arrival", None)  # it holds the time
     return {
@@ -76,7 +76,10 @@ def evidence_in(result):
             {"birth": c.birth, "site": {name: c.site[name] for name in SITE_FIELDS if c.site[name]}}
             for c in causes
         ],
-        "dropped_by": dropper and {**dropper, "file": "train.py"},
+        "dropped_by": facts.dropped_by and {**facts.dropped_by, "file": "train.py"},
+        "hops": [[{"op": hop["op"], "phase": hop["phase"]} for hop in c.hops] for c in causes],
+        "made_of": facts.made_of,
+        "read_by": facts.read_by,
     }
 
 

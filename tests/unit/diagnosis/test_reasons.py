@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import zip_longest
 from pathlib import Path
 
 import pytest
@@ -30,15 +31,17 @@ EVIDENCE = json.loads(Path(__file__).with_name("reasons.json").read_text()) | {
 
 
 def facts_for(code):
+    evidence = json.loads(json.dumps(EVIDENCE[code]))
     origin, *others = (
         Cause(
             {**cause["birth"], "provenance": Provenance(cause["birth"]["provenance"])},
             {**LOST_SITE, "file": "train.py", **cause["site"]},
-            [],
+            hops or [],
         )
-        for cause in json.loads(json.dumps(EVIDENCE[code]["causes"]))
+        for cause, hops in zip_longest(evidence["causes"], evidence.get("hops", []))
     )
-    return Facts(origin, others, EVIDENCE[code]["dropped_by"])
+    nearby = (evidence.get(name, []) for name in ("made_of", "read_by"))
+    return Facts(origin, others, evidence["dropped_by"], *nearby)
 
 
 @pytest.mark.parametrize("code", CODES)

@@ -18,7 +18,7 @@ def read(data, dtype):
     [
         (records.pack_value, records.VALUE, 17),
         (records.pack_parameter, records.PARAMETER, 12),
-        (records.pack_step, records.STEP, 11),
+        (records.pack_step, records.STEP, 13),
     ],
 )
 def test_the_fields_come_in_the_order_of_the_arguments(pack, dtype, count):

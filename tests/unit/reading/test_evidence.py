@@ -145,7 +145,7 @@ def test_a_span_is_of_the_harmed_process_and_ends_soon_after_the_harm(stored):
 def test_pooled_points_keep_the_extremes_and_the_first_bad_step(stored):
     run = stored("forward")
     losses = [loss for [loss] in run.sql("SELECT loss FROM steps ORDER BY step").rows]
-    curve = series.of_steps(run, series.Span(0, 0, 7), "loss", points=2)
+    [curve] = series.of_steps(run, series.Span(0, 0, 7), "loss", points=2).values()
     assert curve.points == [
         (3, min(losses[:4]), max(losses[:4]), None),
         (7, min(losses[4:6]), max(losses[4:6]), 6),

@@ -1,4 +1,4 @@
-"""One optimizer's gradients and weights: gradients that have died, and updates that change nothing."""
+"""One optimizer's gradients that have died, and its updates that change nothing."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -19,7 +19,7 @@ _NEW = 30.0  # times any earlier loss: a new task or a target's update takes it 
 _WATCHED, _LEAST_WATCHED = 50, 5  # steps after a leap: for it to recover, and at the run's end
 _WATCHED_SHIFT = 200  # steps, for a new task to be learnt
 _HURT, _BADLY_HURT = 3.0, 10.0  # times the spread, above the level from before
-# A weight is thrown if one update moves its norm by this share, and this many times the most before.
+# An update throws a weight if it moves its norm by this share, and this many times any before.
 _THROWN_SHARE, _THROWN = 0.05, 30.0
 _NOTABLE = 0.01  # of the loss's start: a model that has converged may leap far and lose nothing
 _STAYING_BLOCKS = 3  # a test of learning rates is over sooner
@@ -39,7 +39,7 @@ class Leap:
 
     @property
     def is_a_shift(self) -> bool:
-        """Whether the next batches were like it, as those of a new task are, with no weight thrown."""
+        """Whether the next batches were like it, as a new task's are, with no weight thrown."""
         return not self.is_thrown and median(self.after[:_LEAST_WATCHED]) > self.loss / _BADLY_HURT
 
     @property
@@ -96,9 +96,9 @@ class LossCourse:
         assert self.leap is not None
         if step > self.leap.trouble.step:
             self.leap.after.append(loss)
-        if self.leap.is_thrown and len(self.leap.after) == BLOCK:
-            if found := self._lasting(_BADLY_HURT):
-                return found
+        is_over = self.leap.is_thrown and len(self.leap.after) == BLOCK
+        if is_over and (found := self._lasting(_BADLY_HURT)):
+            return found
         count = len(self.leap.after)
         is_due = count >= _WATCHED and (count >= _WATCHED_SHIFT or not self.leap.is_a_shift)
         return self.close() if is_due else None

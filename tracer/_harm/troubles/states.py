@@ -135,7 +135,7 @@ class Buffers:
 
 
 class Normalisers:
-    """The running means and variances of environments' wrappers, which count every value for good."""
+    """The running variances of environments' wrappers, which count every value for good."""
 
     def __init__(self) -> None:
         self._open: list[tuple[Trouble, str, object, float]] = []

@@ -13,7 +13,7 @@ from nandbg.tracer._probes.clock import Clock
 
 _NUMPY = os.path.dirname(np.__file__) + os.sep
 _KEPT, _NAMED = 32, 3
-# Of an earlier one, only the source's dataflow is evidence. A rollout may be trained on for a while.
+# A rollout may be trained on for so long. For an earlier error, only dataflow is evidence.
 _RECENT_STEPS = 1000
 
 
