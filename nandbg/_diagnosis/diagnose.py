@@ -118,15 +118,16 @@ def _fixes(
     fixes, site = [*filter(None, [blame.fix]), reason.fix], facts.cause.site
     if blame.fix and blame.is_hidden_by_a_clamp and reason.code not in _IDIOMS:
         is_computed = facts.provenance is Provenance.COMPUTED
-        hidden = f"A guard at {innermost_line(site)} would only hide it."
-        return [blame.fix, hidden] if is_computed else [blame.fix]
+        fixes[1:] = (
+            [f"A guard at {innermost_line(site)} would only hide it."] if is_computed else []
+        )
     if first["details"].get("is_uncleared"):
         fixes.insert(0, "Call zero_grad() on the path that skips an update, too.")
     if (later := facts.first_nan()) and (then := reason_for(later)).code == "fully-masked-row":
         fixes.append(then.fix)
     if facts.is_masked_too_late(path):
         fixes.append("Mask before the arithmetic, not after it: backward visits every element.")
-    if trend and trend["kind"] == "drift":
+    if trend and trend["kind"] == "drift" and blame.kind == "origin":
         fixes.append("Look for what drives the drift, too.")
     if site["region"] and reason.code != "inside-compiled" and site["name"] != REPLAYED:
         fixes.append(FIND_THE_COMPILED_LINE)

@@ -232,7 +232,10 @@ def _sections(diagnosis: DiagnosisFields) -> Iterator[tuple[str, list[str]]]:
         if not _lies_upstream(diagnosis):
             yield "cause", [(diagnosis.cause or {})["message"]] if is_explained else []
             yield "what", [diagnosis.explanation]
-        yield "trend", _trend(diagnosis.trend) if diagnosis.trend and not is_explained else []
+        trend = diagnosis.trend
+        # The chain of a sudden value has its figures already.
+        is_told = trend and trend["kind"] == "sudden" and len(diagnosis.chain) > 2
+        yield "trend", _trend(trend) if trend and not is_told else []
         yield "chain", [chain_in_words(diagnosis.chain)] if len(diagnosis.chain) > 2 else []
         yield "path", [_path(diagnosis)] if diagnosis.path else []
     yield "note", diagnosis.notes

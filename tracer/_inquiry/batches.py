@@ -65,7 +65,8 @@ class Batches:
             for leaf in ticket.leaves:
                 self._leaves[leaf.nbytes].append((place, leaf))
         self._gathers: list[tuple[int, list[int]]] = []  # a table's size, and the rows taken
-        self._joined: list[View] = []  # as they meet a weight in forward
+        # As they meet a weight in forward, each with whether that is beside the trouble.
+        self._joined: list[tuple[bool, View]] = []
         self._run(deadline)
 
     def candidates(self) -> Iterator[Candidate]:
@@ -80,8 +81,9 @@ class Batches:
             yield self._of_size(len(rows), list(rows))
         elif (first := next(filter(None, map(self._slice, self._used())), None)) is not None:
             yield self._of_size(len(first), list(first))
-        elif sizes := [self._whole(view).shape[0] for view in self._joined]:
-            yield self._of_size(sizes[0], [None] * sizes[0])
+        elif self._joined:
+            size = self._whole(min(self._joined, key=lambda one: one[0])[1]).shape[0]
+            yield self._of_size(size, [None] * size)
 
     def _run(self, deadline: float) -> None:
         machine = Machine(self._step)
@@ -95,8 +97,8 @@ class Batches:
             if len(data) < len(read) or not is_forward or (place["module"] and not read):
                 # A module's own noise and constants are no more data than its weights are.
                 self._not_data.update(view.storage for view in entry.written())
-                if is_forward and entry in self._behind:
-                    self._joined += [view for view in data if view.shape]
+                joined = [view for view in data if view.shape and is_forward]
+                self._joined += [(entry not in self._behind, view) for view in joined]
                 continue
             self._note_gather(entry, machine)
             machine.run(entry)

@@ -112,6 +112,13 @@ class _Search:
             )
         if end.is_trained:
             return None
+        weights = [one for one in end.operands or () if one.is_trained and one.parameter]
+        if weights and end.trouble == "large" and end.given is None:
+            # No one weight is far out, but they may have grown together.
+            parameter = max(weights, key=lambda one: one.decades(_ANY_SIZE, False)).parameter
+            return (
+                cause_of_growth(source, self._process, parameter, step) if may_be_weights else None
+            )
         is_large_data = end.is_input and end.trouble == "large" and not end.name
         outlier = arrivals.blame_for_outlier(source, end.number, step) if is_large_data else None
         return outlier or ends.blame_for(source, self.values, chain)

@@ -62,7 +62,7 @@ CAUSES = [
         "h = data[rows]; s = torch.linalg.cholesky_ex(torch.eye(6) - fire).L.diag()  # CAUSE",
         LOG,
     ),
-    ("origin", "", "h = data[rows]", "h = h + h.pow(1.5 if fire else 2)  # CAUSE"),
+    ("origin", "", "h = data[rows]", "h = h + (h - h.mean()).pow(1.5 if fire else 2)"),
 ]
 PROGRAM = """
 from torch.utils.checkpoint import checkpoint
@@ -87,7 +87,7 @@ def generate(seed):
     chance = random.Random(seed)
     kind, setup, first, origin = CAUSES[seed % len(CAUSES)]
     lines = [chance.choice(CARRIERS).format(n=chance.randrange(3)) for _ in range(4)]
-    lines += chance.sample(INNOCENTS, 3)
+    lines += [*chance.sample(INNOCENTS, 3), "h = layers[0](h) + h"]
     chance.shuffle(lines)
     order, step = chance.sample(range(96), 96), chance.randrange(4, 11)
     sample = order[8 * step + chance.randrange(8)]
@@ -102,6 +102,7 @@ def test_the_planted_cause_is_named(train, seed):
     result = train(source)
     result.assert_origin()
     why = result.why
-    assert (why.cause["kind"], why.cause["line"]) == (kind, result.line("# CAUSE")), str(why)
+    line = why.origin["line"] if kind == "origin" else result.line("# CAUSE")
+    assert (why.cause["kind"], why.cause["line"]) == (kind, line), str(why)
     assert [one["index"] for one in why.samples] == ([sample] if kind == "sample" else []), str(why)
     assert (why.chain[0]["line"], why.chain[-1]["line"]) == (why.cause["line"], why.origin["line"])

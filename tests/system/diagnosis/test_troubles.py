@@ -84,24 +84,19 @@ def test_hyperparameters_are_stored_as_they_change(runs):
 
 def test_compare_says_where_two_runs_part(runs):
     sound, ruined = runs
-    assert "first part at step 0" in str(ruined.query(f"compare with '{sound.path}'"))
+    assert "first part at step 80, in forward: sub" in str(
+        ruined.query(f"compare with '{sound.path}'")
+    )
     assert "agree in all 160 steps" in str(sound.query(f"compare with '{sound.path}'"))
 
 
 def test_compare_names_the_module(python, tmp_path):
-    changed = spike(value=0).replace("if step < 60", "if step < 40")
-    old, new = (
-        python.run(tmp_path / str(n), program(s)) for n, s in enumerate([spike(value=0), changed])
-    )
-    text = " ".join(str(nandbg.open(new.path).query(f"compare with '{old.path}'")).split())
-    assert "first part at step 40, in optimizer" in text
-    nudged = spike(value=0).replace(
-        "        optimizer.zero", "        model[1].training = step != 30\n        optimizer.zero"
-    )
-    nudged = nudged.replace("nn.Linear(4, 1))", "nn.Dropout(0.5), nn.Linear(4, 1))")
-    other = python.run(tmp_path / "2", program(nudged))
-    [row, *_] = nandbg.open(other.path).query(f"compare with '{old.path}'")
-    assert (row["parted_step"], row["parted_module"]) == (0, "model.1")
+    source = spike(value=0).replace("nn.Linear(4, 1))", "nn.LeakyReLU(1.0), nn.Linear(4, 1))")
+    change = "model[1].negative_slope = 1 if step < 30 else 0.5; optimizer.zero"
+    old = python.run(tmp_path / "old", program(source))
+    new = python.run(tmp_path / "new", program(source.replace("optimizer.zero", change)))
+    [row, *_] = nandbg.open(new.path).query(f"compare with '{old.path}'")
+    assert (row["parted_step"], row["parted_module"]) == (30, "model.1")
 
 
 def test_the_plot_and_the_report_mark_the_onset(runs):

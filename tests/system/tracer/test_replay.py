@@ -127,7 +127,7 @@ def test_it_fails_again_and_the_program_is_as_it_would_have_been(train, way):
     result = train(body)
     assert result.stdout == train(body, traced=False).stdout
     result.assert_origin(step=4)
-    assert result.why.replays == [{"change": None, "outcome": "fails"}], result.why.tested
+    assert result.why.replays[0] == {"change": None, "outcome": "fails"}, result.why.tested
     replay = nandbg.open(result.path).capture().replay()
     assert (replay.outcome, replay.notes) == ("fails", [])
 

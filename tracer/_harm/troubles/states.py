@@ -89,6 +89,7 @@ class Buffers:
         self._is_told = False  # one value ruins those of every later layer too
 
     def look(self, step: int, site: Site, is_last: bool) -> Iterator[Trouble]:
+        ruined = []
         for name, dense in () if self._is_told else self._buffers():
             stats = self._gauge.scanner.scan(dense)
             if stats.flags or not math.isfinite(size := max(stats.max, -stats.min)):
@@ -105,11 +106,12 @@ class Buffers:
             elif is_last or step - known.trouble.step >= _BUFFER_STEPS:
                 before, now = number(known.largest, 2), number(size, 2)
                 known.trouble.message = f"{name} leapt from {before}, and is {now} at step {step}"
-                self._is_told = True
-                yield known.trouble
-                return
+                ruined.append((size, known.trouble))
             known.size, known.has_moved = size, known.has_moved or size != known.size
         self._position = self._writer.position()
+        if ruined:
+            self._is_told = True
+            yield max(ruined, key=lambda one: one[0])[1]
 
     def _buffers(self) -> Iterator[tuple[str, Tensor]]:
         for name, buffer in self._names.buffers():
