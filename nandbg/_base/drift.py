@@ -32,7 +32,7 @@ _HORIZON = 3.0  # it must be on course to arrive within this many times the span
 
 _RECENT_BLOCKS = 3
 _LEAP = 100.0  # times a loss's spread: heavy tails at a batch size of 1 reach about half of that
-_RUNAWAY_DECADES = 4  # above its best: a critic's loss grows by two or three as the returns do
+_RUNAWAY_DECADES = 5  # above its best: a critic's loss may grow by four as the returns do
 
 
 @dataclass

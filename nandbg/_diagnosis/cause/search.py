@@ -19,6 +19,7 @@ from nandbg._reading.graph import loss_record
 from nandbg._reading.numbering import process_in
 
 _OVERFLOWING, _ANY_SIZE = 1.0, 1e-30  # the floors of the two walks
+_NOTABLE = 1.0  # decades above its like, for an op that gave a large value from ordinary ones
 
 
 def cause_of_birth(
@@ -89,7 +90,8 @@ class _Search:
         end = chain[-1]
         blame = self._at_the_end(chain, may_be_weights) if len(chain) > 1 else None
         is_on_its_line = all(end.site[key] == own.site[key] for key in ("file", "line"))
-        if blame is None or (blame.kind == "computed" and is_on_its_line):
+        is_slight = end.trouble == "large" and end.decades(floor, False) < _NOTABLE
+        if blame is None or (blame.kind == "computed" and (is_on_its_line or is_slight)):
             blame = own
         else:
             blame = replace(blame, links=[*blame.links, *ends.links_of(chain)])

@@ -89,7 +89,6 @@ class Buffers:
         self._is_told = False  # one value ruins those of every later layer too
 
     def look(self, step: int, site: Site, is_last: bool) -> Iterator[Trouble]:
-        ruined = []
         for name, dense in () if self._is_told else self._buffers():
             stats = self._gauge.scanner.scan(dense)
             if stats.flags or not math.isfinite(size := max(stats.max, -stats.min)):
@@ -103,13 +102,18 @@ class Buffers:
                 known.trouble = None
             if known.trouble is None:
                 known.largest = max(known.largest, size)
-            elif is_last or step - known.trouble.step >= _BUFFER_STEPS:
+            else:
                 before, now = number(known.largest, 2), number(size, 2)
                 known.trouble.message = f"{name} leapt from {before}, and is {now} at step {step}"
-                ruined.append((size, known.trouble))
             known.size, known.has_moved = size, known.has_moved or size != known.size
         self._position = self._writer.position()
-        if ruined:
+        # By the last look, a model that a function held is gone.
+        ruined = [
+            (one.size, one.trouble)
+            for one in self._known.values()
+            if one.trouble and (is_last or step - one.trouble.step >= _BUFFER_STEPS)
+        ]
+        if ruined and not self._is_told:
             self._is_told = True
             yield max(ruined, key=lambda one: one[0])[1]
 
