@@ -130,15 +130,15 @@ def test_a_refused_batch_puts_only_its_own_trial_in_doubt(launch):
 
 def test_harm_is_read_from_the_ring_while_the_daemon_is_frozen(store, monkeypatch):
     monkeypatch.setattr(harm_check, "_LAST_CHANCE_SECONDS", 0.2)
-    launch = launch_in(store.folder)
+    launch, checks = launch_in(store.folder), harm_check.Checks(harm=True, warning=False)
     with Client.started(store) as client:
         pid = client.request("status")["pid"]
     os.kill(pid, signal.SIGSTOP)
     try:
         with contextlib.closing(ring_of(launch)) as ring:
-            assert harm_check.failure_of(launch, None, 0) == harm_check.UNKNOWN
+            assert harm_check.failure_of(launch, None, 0, checks) == harm_check.UNKNOWN
             record(ring, harm=True)
-        assert harm_check.failure_of(launch, None, 0) == harm_check.HARMED
+        assert harm_check.failure_of(launch, None, 0, checks) == harm_check.HARMED
     finally:
         os.kill(pid, signal.SIGCONT)
 
