@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +13,12 @@ import duckdb
 
 from nandbg._base.errors import NandbgError, reason_of
 from nandbg._format import wire
-from nandbg._format.ring import BadRing, OtherVersion, Ring, is_abandoned
+from nandbg._format.ring import BadRing, OtherVersion, Ring
 from nandbg._format.sql import Query, Rows, Unstored
 from nandbg._reading import listing, unstored
 from nandbg._reading.database import DAEMON_SETTINGS, OlderFormat, open_trace, run_read_only
-from nandbg._store.layout import Store, is_run_id, run_id_of, uid_of
+from nandbg._store.layout import Store, foreign_host_of, is_run_id, run_id_of, uid_of
+from nandbg._store.leftovers import hand_over, is_left_over, retire
 from nandbg.daemon._batch import Batch
 from nandbg.daemon._queries import Queries
 from nandbg.daemon._writer import Writer
@@ -67,7 +69,7 @@ class OpenRuns:
         if batch.events:  # a question about harm may follow, and need other processes' evidence
             self._last_pulled.pop(batch.run, None)
         if batch.ended:
-            self._store.ring(batch.run, batch.uid).unlink(missing_ok=True)
+            retire(self._store.ring(batch.run, batch.uid), has_ended=True)  # if it is this host's
             self.sweep()  # closes the file, if this was the run's last process
         return {"run": batch.run, "next_record": next_record, "next_event": next_event}
 
@@ -115,10 +117,21 @@ class OpenRuns:
 
     def _reopen(self, run: str) -> None:
         path = self._store.trace(run)
+        self._keep(run)
         try:
             self._writers[run] = Writer(path, may_upgrade=False)
         except OlderFormat:  # reading a file must not change it
             self._read_only[run] = open_trace(path, settings=DAEMON_SETTINGS)
+
+    def _keep(self, run: str) -> None:
+        if not self._store.hosts.keep(run):
+            raise NandbgError(f"another host has just taken over {run}. Try again.")
+
+    def die_if_succeeded(self) -> None:
+        """After a suspension another host may keep a run, and closing its file would write."""
+        for run in filter(self._store.hosts.keeper_elsewhere, self._writers):
+            log.warning("another host has taken over %s, so this daemon ends", run)
+            os._exit(1)
 
     def _database(self, run: str) -> duckdb.DuckDBPyConnection:
         return self._writers[run].connection if run in self._writers else self._read_only[run]
@@ -132,7 +145,11 @@ class OpenRuns:
 
     def _recover(self, path: Path) -> None:
         try:
-            if is_abandoned(path):
+            if not is_left_over(self._store, path):
+                return
+            if self._store.hosts.keeper_elsewhere(run_id_of(path)):
+                hand_over(path)
+            else:
                 self._pull(path)
         except FileNotFoundError:
             pass
@@ -148,7 +165,9 @@ class OpenRuns:
 
     def _pull(self, path: Path) -> None:
         """Read a ring directly. The watermarks keep this and shipping from storing a row twice."""
-        abandoned = is_abandoned(path)
+        abandoned = is_left_over(self._store, path)
+        if foreign_host_of(path) and not abandoned:  # its pages reach this host late, in any order
+            return
         with contextlib.closing(Ring.open(path)) as ring:
             writer = self._writers.get(run_id_of(path))
             marks = writer.watermarks(ring.identity.get("uid")) if writer else (0, 0)
@@ -160,7 +179,7 @@ class OpenRuns:
                 if fields["complete"] or not abandoned:
                     break
         if abandoned:
-            path.unlink()
+            retire(path, batch.ended)
 
     def _store_batch(self, batch: Batch, killed: bool = False) -> tuple[int, int]:
         try:
@@ -182,6 +201,7 @@ class OpenRuns:
             raise NandbgError(f"{path} was deleted, and what follows goes to a new file.")
         try:
             if batch.run not in self._writers:
+                self._keep(batch.run)
                 self._writers[batch.run] = Writer.for_batch(path, batch)
             return self._writers[batch.run].ingest(batch, killed)
         except (duckdb.ConversionException, duckdb.InvalidInputException, OverflowError) as error:
@@ -218,6 +238,11 @@ class OpenRuns:
         for run in list(self._read_only):
             if not self._is_read_remotely(run):
                 self._close(run)
+        self._release_closed()
+
+    def _release_closed(self) -> None:
+        for run in self._store.hosts.kept_here().difference(self.ids()):
+            self._store.hosts.release(run)
 
     def _close_and_list(self, run: str) -> None:
         """While the file is open, its row in the list of runs costs little."""
@@ -247,3 +272,4 @@ class OpenRuns:
     def close_all(self) -> None:
         for run in self.ids():
             self._close(run)
+        self._release_closed()

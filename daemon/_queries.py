@@ -4,7 +4,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import duckdb
 import zmq
@@ -20,7 +20,13 @@ RunQuery = Callable[[Query], Rows]
 Question = Callable[[RunQuery], wire.Message]  # returns the reply's fields
 
 
-class Peer(NamedTuple):
+class Peer(Protocol):
+    """Whoever waits for a reply."""
+
+    def send(self, reply: bytes) -> None: ...
+
+
+class SocketPeer(NamedTuple):
     """A client, as the socket that it wrote to knows it."""
 
     socket: zmq.Socket[bytes]

@@ -3,11 +3,11 @@
 import contextlib
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import IO
 
-import filelock
 import zmq
 
 from nandbg import __version__
@@ -15,15 +15,19 @@ from nandbg._base import platform
 from nandbg._base.errors import NandbgError
 from nandbg._format import wire
 from nandbg._store.client import START_SECONDS, is_listening
+from nandbg._store.hosts import PULSE_SECONDS
 from nandbg._store.layout import Store, is_run_id
 from nandbg.daemon._batch import run_named_in
 from nandbg.daemon._listener import Listener
+from nandbg.daemon._mail import Mailbox
 from nandbg.daemon._open_runs import OpenRuns
-from nandbg.daemon._queries import Peer, Queries
+from nandbg.daemon._queries import Peer, Queries, SocketPeer
 from nandbg.daemon._questions import question_in
+from nandbg.daemon._relay import Relay
 
 IDLE_SECONDS = 30.0  # runs that follow one another need not each start a daemon
 _SWEEP_SECONDS = 0.5  # how soon a dead process's ring is stored, and its run closed
+_MAIL_SECONDS = 0.01  # between looks for letters, while some are expected
 
 log = logging.getLogger("nandbg.daemon")
 
@@ -31,21 +35,30 @@ log = logging.getLogger("nandbg.daemon")
 def serve(store: Store, *, stay: bool, on_ready: Callable[[], None]) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(message)s")
     platform.keep_new_files_private()
-    lock = filelock.FileLock(store.lock)
-    if not _win(lock, store):
+    if (lock := _win(store)) is None:
         return
-    try:
-        with (
-            store.lock.open("a") as lock_file,
-            zmq.Context() as context,
-            _router(context) as socket,
-            contextlib.closing(Listener(store, _router(context))) as listener,
-        ):
-            socket.bind(platform.endpoint(store.socket()))
-            on_ready()
-            _Server(store, socket, listener, lock_file, stay).run()
-    finally:
-        lock.release()
+    path = store.socket()
+    with (
+        lock,
+        zmq.Context() as context,
+        _router(context) as socket,
+        contextlib.closing(Listener(store, _router(context))) as listener,
+        platform.bound(socket, path),
+    ):
+        server = _Server(store, socket, listener, lock, stay)
+        threading.Thread(target=_pulse, args=(store,), daemon=True).start()
+        on_ready()
+        try:
+            server.run()
+        finally:
+            if server.has_store():  # otherwise the path may be a successor's
+                platform.discard(path)
+
+
+def _pulse(store: Store) -> None:
+    while True:
+        store.hosts.pulse()
+        time.sleep(PULSE_SECONDS)
 
 
 def _router(context: zmq.Context[zmq.Socket[bytes]]) -> zmq.Socket[bytes]:
@@ -55,18 +68,18 @@ def _router(context: zmq.Context[zmq.Socket[bytes]]) -> zmq.Socket[bytes]:
     return socket
 
 
-def _win(lock: filelock.BaseFileLock, store: Store) -> bool:
-    """Take the store's lock, unless its holder turns out to be starting rather than exiting.
+def _win(store: Store) -> IO[bytes] | None:
+    """Take this host's lock, unless its holder turns out to be starting rather than exiting.
 
     A second bind would silently take the socket's path from the first.
     """
     deadline = time.monotonic() + START_SECONDS
-    # filelock would make a deleted store's folder again.
-    while time.monotonic() < deadline and store.folder.exists() and not is_listening(store):
-        with contextlib.suppress(filelock.Timeout):
-            lock.acquire(timeout=0.02, poll_interval=0.02)
-            return True
-    return False
+    with contextlib.suppress(FileNotFoundError):  # the store was deleted
+        while time.monotonic() < deadline and not is_listening(store):
+            if lock := platform.try_lock(store.lock):
+                return lock
+            time.sleep(0.02)
+    return None
 
 
 class _Server:
@@ -77,13 +90,15 @@ class _Server:
         store: Store,
         socket: zmq.Socket[bytes],
         listener: Listener,
-        lock_file: IO[str],
+        lock_file: IO[bytes],
         stay: bool,
     ) -> None:
         self._store, self._lock_file, self._stay = store, lock_file, stay
         self._sockets, self._listener = (socket, listener.socket), listener
         self._queries = Queries()
         self._runs = OpenRuns(store, self._queries)
+        self._mailbox = Mailbox(store.hosts)
+        self._relay = Relay(store, self._mailbox)
         self._stopping = False
         self._last_active = time.monotonic()
 
@@ -95,31 +110,37 @@ class _Server:
             poller.register(readable, zmq.POLLIN)
         next_sweep = 0.0
         try:
-            while not self._stopping and self._has_store():
-                ready = dict(poller.poll(int(_SWEEP_SECONDS * 1000)))
+            while not self._stopping and self.has_store():
+                expects_mail = self._relay.is_waiting or self._mailbox.is_busy
+                wait = _MAIL_SECONDS if expects_mail else _SWEEP_SECONDS
+                ready = dict(poller.poll(int(wait * 1000)))
+                self._runs.die_if_succeeded()
                 for socket in filter(ready.get, self._sockets):
                     identity, *frames = socket.recv_multipart()
-                    self._receive(Peer(socket, identity), frames[0])
+                    self._receive(SocketPeer(socket, identity), frames[0])
+                for correspondent, request in self._mailbox.requests():
+                    self._receive(correspondent, request)
+                self._relay.deliver_replies()
                 for peer, reply in self._queries.finished():
                     peer.send(reply)
                 if time.monotonic() >= next_sweep:
                     self._runs.sweep()
+                    for peer, request in self._relay.misdirected():
+                        self._receive(peer, request)
                     next_sweep = time.monotonic() + _SWEEP_SECONDS
                     self._stopping |= self._is_idle()
         finally:
             self._runs.close_all()
-            if self._has_store():  # otherwise the path may be a successor's
-                self._store.socket().unlink(missing_ok=True)
 
     def _stop(self) -> None:
         self._stopping = True
 
-    def _has_store(self) -> bool:
+    def has_store(self) -> bool:
         """False once the store has been deleted, even if another has taken its place."""
         return os.fstat(self._lock_file.fileno()).st_nlink > 0
 
     def _is_idle(self) -> bool:
-        if self._runs.ids():
+        if self._runs.ids() or self._relay.is_waiting:
             self._last_active = time.monotonic()
         return not self._stay and time.monotonic() - self._last_active > IDLE_SECONDS
 
@@ -129,6 +150,8 @@ class _Server:
         try:
             message = wire.decode(wire.check_size(data))
             request = wire.field(message, "request", int)
+            if self._relay.takes(peer, message, data):
+                return
             fields = self._handle(peer, message)
             if fields is None:
                 return
@@ -143,7 +166,7 @@ class _Server:
 
     def _handle(self, peer: Peer, message: wire.Message) -> wire.Message | None:
         """The reply's fields, or None if the reply comes later or not at all."""
-        is_remote = peer.socket is self._listener.socket
+        is_remote = isinstance(peer, SocketPeer) and peer.socket is self._listener.socket
         match message["type"]:
             case "batch":
                 return self._runs.ingest(message)

@@ -181,8 +181,9 @@ def _create(path: Path, batch: Batch) -> None:
         connection.execute("BEGIN")
         upgrade.CURRENT.create(connection)
         connection.execute(
-            "INSERT INTO raw.run (format_version, written_by, name, started) VALUES (?, ?, ?, ?)",
-            [upgrade.CURRENT.version, __version__, name, started],
+            "INSERT INTO raw.run (format_version, written_by, name, started, continues) "
+            "VALUES (?, ?, ?, ?, ?)",
+            [upgrade.CURRENT.version, __version__, name, started, batch.process.get("continues")],
         )
         connection.execute("COMMIT")
         connection.execute("CHECKPOINT")

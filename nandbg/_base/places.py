@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from nandbg._base.text import location
 
-_STANDARD = re.compile(r"^<frozen |/python3\.\d+t?/(?!(site|dist)-packages/)")
+_STANDARD = re.compile(r"^<frozen |/(python3\.\d+t?|Lib)/(?!(site|dist)-packages/)")
 
 
 class Line(NamedTuple):

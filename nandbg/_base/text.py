@@ -29,13 +29,18 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def slashed(path: str) -> str:
+    """A trace holds paths in this form, so that one from Windows reads the same anywhere."""
+    return path.replace(os.sep, "/")
+
+
 def short_path(file: str) -> str:
     """Relative to the working directory or the installed package, where it lies under one."""
     for marker in ("/site-packages/", "/dist-packages/"):
         if marker in file:
             return file.rpartition(marker)[2]
     try:
-        return file.removeprefix(os.getcwd() + os.sep)
+        return file.removeprefix(slashed(os.getcwd()) + "/")
     except OSError:
         return file
 

@@ -91,7 +91,7 @@ def _program(options: Namespace) -> list[str]:
 def _finish(launch: Launch, command: list[str]) -> list[TracePath]:
     """Have the daemon store what is left in the rings. Returns the runs that may be this one's."""
     from nandbg._diagnosis.diagnose import diagnose
-    from nandbg._store.outbox import send_leftovers
+    from nandbg._store.leftovers import send_leftovers
 
     store, run = launch.store, launch.run
     if store.remote:

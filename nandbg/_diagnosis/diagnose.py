@@ -61,6 +61,8 @@ def diagnose(source: Source, incident: tuple[str, int] | None = None) -> Diagnos
         summary = status.doubt or _summary(source, has_trouble)
         diagnosis = Diagnosis(status.verdict, explanation=summary)
         remarks = []
+    if earlier := watched.earlier_part(source):
+        remarks.append(f"The job was requeued. For its earlier part: nandbg why --run {earlier}")
     saved = None if story else next(filter(None, (one["capture"] for one in warnings)), None)
     return replace(
         diagnosis,

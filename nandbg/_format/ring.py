@@ -34,6 +34,7 @@ ASKED = 20  # how often the process has asked for a batch to go at once
 # The shipper writes these and EVENT_TAIL: a sign of life, the next record, and that all is stored.
 PULSE, STORED, DELIVERED = 24, 25, 26
 RUN, TROUBLE = 27, 28  # the lengths of its two texts: the daemon's id for the run, and a warning
+AFAR = 29  # the shipper has learnt that another host keeps the run, and cannot read this ring
 _TEXTS = {RUN: (HEADER_BYTES - 1280, 256), TROUBLE: (HEADER_BYTES - 1024, 1024)}  # offset, room
 FIRST_ID = 1
 
@@ -88,7 +89,7 @@ class Ring:
     def open(cls, path: Path, *, writable: bool = False) -> Self:
         """Map another process's ring. Only its shipper may write to it."""
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        with path.open("r+b" if writable else "rb") as file:
+        with open(path, "r+b" if writable else "rb", opener=platform.open_private) as file:
             if os.fstat(file.fileno()).st_size < HEADER_BYTES:
                 raise BadRing(f"{path} is too short to be a ring")
             memory = mmap.mmap(file.fileno(), 0, access=access)
@@ -202,7 +203,7 @@ class Ring:
 
 
 def is_abandoned(path: Path) -> bool:
-    """Whether the ring's process has exited, or has stopped tracing."""
+    """Whether the ring's process has exited, or has stopped tracing, as this host's locks show."""
     return not platform.is_lock_held(path)
 
 

@@ -9,7 +9,8 @@ CREATE SCHEMA raw;
 -- Every format keeps this table and its first column, so any release can tell what it has.
 CREATE TABLE raw.run (
     format_version INTEGER, written_by VARCHAR, name VARCHAR, started TIMESTAMP,
-    summarised_batch BIGINT DEFAULT 0 -- retention has been through the batches up to this one
+    summarised_batch BIGINT DEFAULT 0, -- retention has been through the batches up to this one
+    continues VARCHAR
 );
 
 CREATE TABLE raw.processes (

@@ -152,7 +152,7 @@ def _attach_unlisted(memory: duckdb.DuckDBPyConnection, path: Path) -> None:
 
 
 def _script(name: str) -> str:
-    return Path(__file__).with_name(name).read_text()
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 CURRENT = Format(_script("tables.sql"), _script("views.sql"), STEPS)

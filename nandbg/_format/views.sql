@@ -18,7 +18,8 @@ SELECT name, started, format_version, written_by,
     (SELECT coalesce(max(kept + thinned_steps), 0)
      FROM (SELECT id // 1000000000000 AS process, count(DISTINCT step) AS kept
            FROM raw.steps GROUP BY 1)
-     JOIN raw.processes USING (process) WHERE raw.is_shown(trial)) AS steps
+     JOIN raw.processes USING (process) WHERE raw.is_shown(trial)) AS steps,
+    continues
 FROM raw.run;
 
 CREATE OR REPLACE VIEW sites AS

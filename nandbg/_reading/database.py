@@ -13,6 +13,7 @@ from typing import Any
 import duckdb
 
 from nandbg import __version__
+from nandbg._base import platform
 from nandbg._base.errors import NandbgError, reason_of
 from nandbg._format import upgrade, wire
 from nandbg._format.sql import MAX_SQL, Query, Rows
@@ -34,11 +35,15 @@ DAEMON_SETTINGS: Settings = {
 }
 _READER_SETTINGS: Settings = {"memory_limit": "2GB", "max_temp_directory_size": "0KB"}
 _READING_STATEMENTS = {"SELECT", "EXPLAIN", "PRAGMA", "MULTI"}  # PIVOT is a MULTI
+_HELD = re.compile(r"\block\b|already open in|sharing violation", re.IGNORECASE)  # not "block"
 _COPY = re.compile(rb"(copy|export)\b", re.IGNORECASE)
 
 
 class Locked(NandbgError):
     """Another process holds the file."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is held open by another program. Close it there.")
 
 
 class OlderFormat(NandbgError):
@@ -108,8 +113,8 @@ def _explaining_failure(path: Path) -> Iterator[None]:
     try:
         yield
     except duckdb.Error as error:
-        if re.search(r"\block\b", str(error).replace(str(path), ""), re.IGNORECASE):  # not "block"
-            raise Locked(f"{path} is held open by another program. Close it there.") from None
+        if _HELD.search(str(error).replace(str(path), "")):
+            raise Locked(path) from None
         raise NandbgError(f"cannot open {path}, which may be damaged: {error}") from None
 
 
@@ -147,8 +152,10 @@ def _check_header(path: Path) -> None:
     # DuckDB would open a CSV or SQLite file too. Closing this handle drops the process's lock
     # on the file, so it must come before the connection.
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=platform.open_private) as file:
             magic = file.read(12)[8:]
+    except BlockingIOError:
+        raise Locked(path) from None
     except OSError as error:
         raise NandbgError(f"cannot read {path}: {reason_of(error)}.") from None
     if obstacle := path_obstacle(path, with_log=Path(f"{path}.wal").exists()):

@@ -46,7 +46,7 @@ def row_of(source: Source) -> Row:
 def keep_row(trace: Path, row: Row, stamp: list[object] | None = None) -> None:
     """Only in a store, and never at the price of an error: the trace can always tell again."""
     store = Store(trace.parent)
-    if row["state"] not in ("finished", "killed") or not store.lock.exists():
+    if row["state"] not in ("finished", "killed") or not store.ring_folder.exists():
         return
     with contextlib.suppress(OSError):
         store.listing(trace).parent.mkdir(mode=0o700, exist_ok=True)

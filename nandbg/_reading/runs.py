@@ -128,7 +128,7 @@ class OpenRun:
         daemon_may_hold_it = self._daemon is not None
         while self._file is None:
             trouble: NandbgError | None = None
-            if daemon_may_hold_it or self._store.rings(self.path.stem):
+            if daemon_may_hold_it or self._is_live():
                 try:
                     return self._ask_daemon(query)
                 except RunClosed as closed:
@@ -145,6 +145,10 @@ class OpenRun:
             except NandbgError as error:
                 raise trouble or error from None
         return run_read_only(self._file, query)
+
+    def _is_live(self) -> bool:
+        run = self.path.stem
+        return bool(self._store.rings(run) or self._store.hosts.keeper_elsewhere(run))
 
     def _ask_daemon(self, query: Query) -> Rows:
         return self._client().sql(self.path.stem, query, self._timeout)
@@ -171,7 +175,7 @@ def traces_in(store: Store) -> Sequence[TracePath]:
     """Latest first."""
     if store.remote is None:
         return store.traces()
-    from nandbg._store.outbox import send_leftovers  # it loads NumPy
+    from nandbg._store.leftovers import send_leftovers  # it loads NumPy
 
     with Client(store) as client:
         send_leftovers(store, client, _BATCH_SECONDS)

@@ -10,9 +10,10 @@ import msgpack
 
 from nandbg._base.errors import reason_of
 from nandbg._format.events import IncidentEvent
-from nandbg._format.ring import FIRST_ID, BadRing, Ring, is_abandoned
+from nandbg._format.ring import FIRST_ID, BadRing, Ring
 from nandbg._format.sql import Unstored
 from nandbg._store.layout import Store, uid_of
+from nandbg._store.leftovers import is_left_over
 
 PROCESSES = "SELECT uid, pid, host, trial, state, next_record, next_event FROM raw.processes"
 _SET_ASIDE = "its ring file was damaged, and is set aside as {ring}"
@@ -67,7 +68,7 @@ def in_rings(
     for ring in store.rings(run):
         with contextlib.suppress(FileNotFoundError):  # it has just been stored
             found = _ahead(ring, stored.get(uid_of(ring), Stored()), cause)
-            if found and (found.harm or not is_shipping or is_abandoned(ring)):
+            if found and (found.harm or not is_shipping or is_left_over(store, ring)):
                 yield found
 
 

@@ -60,6 +60,11 @@ def progress(source: Source) -> Progress:
     return Progress(*source.sql("SELECT (SELECT state FROM run), (SELECT steps FROM run)").rows[0])
 
 
+def earlier_part(source: Source) -> str | None:
+    run: str | None = source.sql("SELECT continues FROM run").rows[0][0]
+    return run
+
+
 def noted_as_unwatched(source: Source) -> list[str]:
     return [what for [what] in source.sql(_NOTED).rows]
 

@@ -91,7 +91,7 @@ class Client:
 
     def _connect(self) -> None:
         if (remote := self._store.remote) is None:
-            self._socket.connect(platform.endpoint(self._store.socket()))
+            platform.connect(self._socket, self._store.socket())
             return
         remote.secure(self._socket)
         # A refused client's sends still succeed, so only the socket's events tell.

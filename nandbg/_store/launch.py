@@ -12,6 +12,7 @@ from platform import python_version
 from typing import Any, Self
 
 from nandbg._base import platform
+from nandbg._store import jobs
 from nandbg._store.layout import Store
 
 VARIABLE = "_NANDBG_RUN"
@@ -33,6 +34,7 @@ class Launch:
     budget: int | None
     capture: int = 0  # bytes
     job: str | None = None
+    continues: str | None = None  # the run from before its job was requeued
     trial: str | None = None
     launched_as: str | None = None  # the run that `nandbg run` began, if install() began another
     parent: int | None = None  # the `nandbg run` process, whose own child is the root
@@ -64,25 +66,21 @@ class Launch:
             "run": self.run,
             "name": self.name[:1000],
             "job": self.job and self.job[:1000],
+            "continues": self.continues,
             "trial": self.trial and self.trial[:200],
             "budget": self.budget,
             "launched_as": self.launched_as,
             "uid": os.urandom(8).hex(),
             "host": platform.host_name(),
             "pid": os.getpid(),
-            "rank": _number_in("RANK") or 0,
-            "world_size": _number_in("WORLD_SIZE"),
+            "rank": jobs.rank() or 0,
+            "world_size": jobs.world_size(),
             "role": role,
             "command": shlex.join(command)[:1000],
             "python": python_version(),
             "stderr": stderr_identity(),
             "started": time.time(),
         }
-
-
-def _number_in(variable: str) -> int | None:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() and len(text) < 9 else None  # it must fit 32 bits
 
 
 def stderr_identity() -> str | None:

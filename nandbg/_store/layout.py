@@ -1,5 +1,6 @@
 """Where things lie in a store: one DuckDB file per run, the rings, and the daemon's files."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -9,9 +10,12 @@ from pathlib import Path
 
 from nandbg._base import platform
 from nandbg._base.errors import NandbgError, reason_of
+from nandbg._base.text import slashed
+from nandbg._store.hosts import Hosts, modified_at, this_host
 from nandbg._store.remote import CLIENT_KEY, Remote, checked_address
 
 CAPTURE_SUFFIX = ".step"
+STORED_SUFFIX = ".stored"  # an empty file beside the ring of a host that fell silent
 _STAMP = "%Y%m%d-%H%M%S-%f"
 _RUN_ID = re.compile(r"(?P<slug>[\w.-]+)-(?P<stamp>\d{8}-\d{6}-\d{6})")
 # DuckDB reads \ as /, and takes only UTF-8. It puts a file's log before the first ?, as in a URL.
@@ -20,7 +24,7 @@ _MISREAD, _MISWRITTEN = re.compile("[\\\\\ud800-\udfff]"), re.compile("[?]")
 
 def path_obstacle(path: Path, *, with_log: bool = False) -> str | None:
     """Why DuckDB cannot use a file at this path, or one that has a write-ahead log."""
-    text = os.path.realpath(path)
+    text = slashed(os.path.realpath(path))
     if not (found := _MISREAD.search(text) or (with_log and _MISWRITTEN.search(text))):
         return None
     what = f"a `{found[0]}`" if found[0].isascii() else "bytes that are not UTF-8"
@@ -39,6 +43,10 @@ def new_run_id(name: str) -> str:
 
 def is_run_id(text: object) -> bool:
     return isinstance(text, str) and _RUN_ID.fullmatch(text) is not None
+
+
+def started_at(run_id: str) -> datetime:
+    return datetime.strptime(start_stamp(Path(f"{run_id}.duckdb")), _STAMP).replace(tzinfo=UTC)
 
 
 def start_stamp(path: Path) -> str:
@@ -83,8 +91,13 @@ class Store:
         return self.folder / "jobs"
 
     @property
+    def hosts(self) -> Hosts:
+        return Hosts(self.folder / "hosts")
+
+    @property
     def lock(self) -> Path:
-        return self.folder / "daemon.lock"
+        """Each host has a daemon of its own."""
+        return self.hosts.file("lock")
 
     @property
     def log(self) -> Path:
@@ -100,7 +113,7 @@ class Store:
             is_new = not (self.folder.is_dir() and any(self.folder.iterdir()))
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.ring_folder.mkdir(mode=0o700, exist_ok=True)
-            self.lock.touch(mode=0o600)
+            self.hosts.create()
             if is_new:  # an existing folder may hold files that the user wants in git
                 (self.folder / ".gitignore").write_text("*\n")
         except OSError as error:
@@ -111,14 +124,28 @@ class Store:
             ) from None
 
     def socket(self) -> Path:
-        return platform.socket_path(self.folder / "daemon.sock", f"{_digest(self.folder)}.sock")
+        """That of the first release's daemon while one listens, since it takes every ring."""
+        first, own = (
+            platform.socket_path(self.folder / f"{name}.sock", f"{_digest(self.folder)}{tag}.sock")
+            for name, tag in (("daemon", ""), (this_host(), f"-{this_host()}"))
+        )
+        return first if platform.is_listening(first) else own
 
     def run_of_job(self, job: str, proposed: str) -> str:
         """The run that every launch of a job joins: the one that was proposed first."""
-        self.create()
-        self.job_folder.mkdir(exist_ok=True)
-        found = platform.claim(self.job_folder / _digest(job), proposed)
+        found = self.claim(job, proposed)
         return found if is_run_id(found) else proposed
+
+    def claim(self, key: str, text: str) -> str:
+        """The first text that was given for the key. Its first word is the run that it is about."""
+        self.create()
+        self.job_folder.mkdir(mode=0o700, exist_ok=True)
+        return platform.claim(self.job_folder / _digest(key), text)
+
+    def claimed(self, key: str) -> str | None:
+        with contextlib.suppress(OSError):
+            return platform.read_claim(self.job_folder / _digest(key))
+        return None
 
     def trace(self, run_id: str) -> Path:
         return self.folder / f"{run_id}.duckdb"
@@ -132,12 +159,18 @@ class Store:
         return self.folder / f"{run_id}.{uid}{CAPTURE_SUFFIX}"
 
     def ring(self, run_id: str, uid: str) -> Path:
-        return self.ring_folder / f"{run_id}.{uid}.ring"
+        return self.ring_folder / f"{run_id}.{uid}@{this_host()}.ring"
 
     def rings(self, run_id: str | None = None) -> list[Path]:
         """The rings of processes that are alive, or dead with records still to be stored."""
-        rings = sorted(self.ring_folder.glob("*.ring"))
-        return [ring for ring in rings if run_id in (None, run_id_of(ring))]
+        files = {one for one in self.ring_folder.glob("*") if run_id in (None, run_id_of(one))}
+        rings = sorted(one for one in files if one.suffix == ".ring")
+        return [r for r in rings if r.with_suffix(STORED_SUFFIX) not in files or self._is_back(r)]
+
+    def _is_back(self, ring: Path) -> bool:
+        """Whether its host has been heard from since its ring was stored in its absence."""
+        stored = modified_at(ring.with_suffix(STORED_SUFFIX))
+        return (host := foreign_host_of(ring)) is None or self.hosts.last_heard(host) > stored
 
     def damaged_rings(self, run_id: str | None = None) -> list[Path]:
         """Those that were set aside, and an empty file for each that could not be made."""
@@ -160,4 +193,10 @@ def run_id_of(ring: Path) -> str:
 
 
 def uid_of(ring: Path) -> str:
-    return ring.stem.rpartition(".")[2]
+    return ring.stem.rpartition(".")[2].partition("@")[0]
+
+
+def foreign_host_of(ring: Path) -> str | None:
+    """None for a ring of this host's, and for one that its host has handed over."""
+    host = ring.stem.partition("@")[2]
+    return host if host and host != this_host() else None

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from nandbg._base import platform
 from nandbg._base.errors import NandbgError
-from nandbg._format.ring import is_abandoned
 from nandbg._store.layout import CAPTURE_SUFFIX, Store, run_id_of
+from nandbg._store.leftovers import is_left_over
 
 
 def local_store() -> Store:
@@ -21,10 +21,10 @@ def local_store() -> Store:
 def why_in_use(store: Store, trace: Path) -> str | None:
     for ring in store.rings(trace.stem):
         with contextlib.suppress(FileNotFoundError):
-            if not is_abandoned(ring):
+            if not is_left_over(store, ring):
                 return "it is still recording"
     with contextlib.suppress(FileNotFoundError):
-        if platform.is_open_in_duckdb(trace):
+        if store.hosts.keeper_elsewhere(trace.stem) or platform.is_open_in_duckdb(trace):
             return "it is still recording, or open in another program"
     return None
 
@@ -41,6 +41,7 @@ def remove(store: Store, trace: Path) -> int:
             freed += file.stat().st_size
             file.unlink()
     for job in store.job_folder.glob("*"):
-        if platform.read_claim(job) == trace.stem:
+        if platform.read_claim(job).partition(" ")[0] == trace.stem:
             job.unlink()
+    store.hosts.release(trace.stem)
     return freed

@@ -6,8 +6,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from nandbg._base import platform
 from nandbg._base.errors import NandbgError
+from nandbg._store import jobs
 from nandbg._store.launch import Launch
 from nandbg._store.layout import Store, new_run_id
 
@@ -50,7 +50,7 @@ def launch_for(
         budget = current.budget if budget is None else budget
         capture = current.capture if capture is None else capture
     store = _store(dir, address, key)
-    run = new_run_id(name or Path(script).stem)
+    run = new_run_id(name or jobs.name() or Path(script).stem)
     launch = Launch(
         run=run,
         name=name or _name_of(run),
@@ -65,14 +65,19 @@ def launch_for(
         launched_as=current.launched_as if current else None,
     )
     if current and not is_new and store == current.store and name in (None, current.name):
-        kept = ("run", "name", "job", "trial", "parent")
+        kept = ("run", "name", "job", "continues", "trial", "parent")
         return replace(launch, **{field: getattr(current, field) for field in kept})
-    if job := os.environ.get("NANDBG_JOB") or _torchrun_job():
-        job = f"{job} {name or ''}"
-        with contextlib.suppress(NandbgError, OSError):  # a bad store is reported later
-            run = store.run_of_job(job, run)
-        return replace(launch, job=job, run=run, name=name or _name_of(run))
-    return launch
+    return in_its_job(launch, name, script)
+
+
+def in_its_job(launch: Launch, name: str | None, script: str) -> Launch:
+    """With the run that its job's other launches have. `name` is one that the user gave."""
+    store, run, job, continues = launch.store, launch.run, None, None
+    with contextlib.suppress(NandbgError, OSError):  # a bad store is reported later
+        if key := jobs.key(store, run):
+            run = store.run_of_job(job := f"{key} {name or ''}", run)
+        continues = jobs.earlier_part(store, run, name or script)
+    return replace(launch, run=run, name=name or _name_of(run), job=job, continues=continues)
 
 
 def choice(variable: str, given: str | None, allowed: tuple[str, ...]) -> str | None:
@@ -130,10 +135,4 @@ def _store(dir: str | os.PathLike[str] | None, address: str | None, key: str | N
 
 def _name_of(run: str) -> str:
     """A default name stops at the second: the rest only keeps file names apart."""
-    return run.rpartition("-")[0]
-
-
-def _torchrun_job() -> str | None:
-    """Each launch of torchrun has a folder of its own for its ranks' error files."""
-    parents = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
-    return f"{platform.host_name()}:{parents[2]}" if len(parents) > 3 else None
+    return jobs.name() or run.rpartition("-")[0]

@@ -6,6 +6,7 @@ two talk only through the ring's header. One shipper serves all of a store's rin
 
 import contextlib
 import hashlib
+import itertools
 import os
 import sys
 import threading
@@ -18,8 +19,9 @@ from nandbg._base.errors import NandbgError, reason_of
 from nandbg._format import ring as words
 from nandbg._format.ring import BadRing, Ring, is_abandoned
 from nandbg._store.client import Client, DaemonUnavailable, own_python, start_daemon
-from nandbg._store.layout import Store
-from nandbg._store.outbox import send_leftovers
+from nandbg._store.hosts import PULSE_SECONDS
+from nandbg._store.layout import Store, foreign_host_of
+from nandbg._store.leftovers import send_leftovers
 
 _LOOK_SECONDS = 0.04  # a program that ends, or has met harm, waits this long to be heard
 _IDLE_SECONDS = 30.0  # runs that follow one another need not each start a shipper
@@ -77,18 +79,22 @@ def _serve(store: Store, lock: int) -> set[str] | None:
     """Returns the rings that it knew of when it fell idle, or None if the store was deleted."""
     seen: set[str] = set()
     shipments: list[_Shipment] = []
-    last_busy, had_daemon = time.monotonic(), False
+    last_busy, last_pulse, had_daemon = time.monotonic(), -PULSE_SECONDS, False
     while os.fstat(lock).st_nlink:
         before, seen = seen, _ring_names(store)
-        for name in seen - before:
+        new = (store.ring_folder / name for name in seen - before)
+        for path in itertools.filterfalse(foreign_host_of, new):
             with contextlib.suppress(FileNotFoundError, BadRing):
-                ring = Ring.open(store.ring_folder / name, writable=True)
+                ring = Ring.open(path, writable=True)
                 if ring.identity.get("shipper") == shipper_name(store):
                     shipments.append(_Shipment(store, ring))
         shipments = [one for one in shipments if one.is_alive()]
         for one in shipments:
             one.look()
             last_busy, had_daemon = time.monotonic(), not store.remote
+        if last_busy - last_pulse > PULSE_SECONDS:
+            store.hosts.pulse()
+            last_pulse = last_busy
         if not shipments:
             was_stopped = had_daemon and not store.socket().exists()
             if was_stopped or time.monotonic() - last_busy > _IDLE_SECONDS:
@@ -158,8 +164,10 @@ class _Shipment(threading.Thread):
             return
         transfer = len(batch["records"]) / _SLOWEST_LINK if store.remote else 0
         reply = client.request("batch", _REPLY_SECONDS + transfer, **batch)
+        header[words.AFAR] = bool(store.remote or reply.get("afar"))
+        if batch["ended"] and header[words.AFAR]:
+            platform.discard(ring.path)
         if batch["ended"] and store.remote:
-            ring.path.unlink(missing_ok=True)
             with contextlib.suppress(NandbgError):  # the rings of children that were killed
                 send_leftovers(store, client, _REPLY_SECONDS)
         ring.tell(words.RUN, reply["run"])
@@ -169,8 +177,7 @@ class _Shipment(threading.Thread):
         self._last_batch = time.monotonic() if batch["complete"] else -_HEARTBEAT_SECONDS
 
     def _failed(self, error: Exception) -> None:
-        if self._store.remote:  # TCP would back off for minutes
-            self._hang_up()
+        self._hang_up()  # TCP would back off for minutes, and a new daemon may have a new port
         self._failures += 1
         if not (isinstance(error, DaemonUnavailable) and self._failures <= _QUIET_FAILURES):
             self._ring.tell(words.TROUBLE, reason_of(error))

@@ -3,9 +3,9 @@
 import codecs
 import os
 import re
-import select
 from collections.abc import Iterator
 
+from nandbg._base import platform
 from nandbg._base.errors import NandbgError, reason_of
 from nandbg.repl._language.statements import statements
 from nandbg.repl._shell import Shell
@@ -47,7 +47,7 @@ def _lines(descriptor: int) -> Iterator[str | None]:
     while data:
         *lines, rest = _NEWLINE.split(rest + decoder.decode(data))
         yield from lines
-        if not select.select([descriptor], [], [], _PAUSE_SECONDS)[0]:
+        if not platform.has_input(descriptor, _PAUSE_SECONDS):
             yield None
         data = os.read(descriptor, _CHUNK)
     yield (rest + decoder.decode(b"", final=True)).rstrip("\r\x1a")

@@ -6,6 +6,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from nandbg._base.notices import swallowing
+from nandbg._base.text import slashed
 from nandbg._format.evidence import Counters
 from nandbg.tracer._journal.names import locals_of
 from nandbg.tracer._journal.sites import Site
@@ -63,7 +64,7 @@ def _reader_for(code: CodeType) -> _Reader | None:
     if code.co_name not in ("_run", "train", "learn", "update"):
         return None
     if code not in _readers:
-        name, file = code.co_qualname, code.co_filename
+        name, file = code.co_qualname, slashed(code.co_filename)
         found = (read for folder, end, read in _LOOPS if name.endswith(end) and folder in file)
         _readers.put(code, next(found, None))
     return _readers.get(code)

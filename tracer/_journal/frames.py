@@ -17,6 +17,7 @@ from types import CodeType, FrameType
 import torch
 
 import nandbg
+from nandbg._base.text import slashed
 from nandbg._format.events import FrameEvent
 from nandbg.tracer._compat.landmarks import FX_SOURCE, INDUCTOR_CACHE
 from nandbg.tracer._journal.journal import Journal, Priority
@@ -27,7 +28,9 @@ _MAX_SOURCE = 400  # characters: a longer line was generated, and no report coul
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = (f"{Path(nandbg.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
-_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
+_INSTALLED = tuple(
+    os.path.normcase(sysconfig.get_path(name)) + os.sep for name in ("stdlib", "platstdlib")
+)
 _SCRIPTS = sysconfig.get_path("scripts")
 
 
@@ -62,7 +65,7 @@ def owner_of(file: str) -> Owner:
     if file.startswith((_TORCH, FX_SOURCE)) or os.sep + INDUCTOR_CACHE in file:
         return Owner.TORCH
     installed = (
-        file.startswith((*_INSTALLED, "<frozen "))
+        os.path.normcase(file).startswith((*_INSTALLED, "<frozen "))
         or "site-packages" in file
         or "dist-packages" in file
         or file.endswith(".pyx")  # Cython's tracebacks have relative paths
@@ -139,6 +142,7 @@ class Frames:
         source = linecache.getline(file, line).rstrip()[:_MAX_SOURCE]
         owner, in_torch = owner_of(file), file[len(_TORCH) :] if file.startswith(_TORCH) else ""
         name = self._other_name(file) or (file if file.startswith("<") else os.path.abspath(file))
+        name, in_torch = slashed(name), slashed(in_torch)
         first = _column(source, first_byte)
         end = _column(source, end_byte) if end_line == line else len(source)
         columns = None if first is None or end is None else (first, end)

@@ -13,7 +13,8 @@ import torch
 from nandbg._base import platform
 from nandbg._base.errors import NandbgError, reason_of
 from nandbg._format.events import Event, ProcessUpdate
-from nandbg._format.ring import ENDED, LOST_EVENTS, Ring
+from nandbg._format.ring import AFAR, ENDED, LOST_EVENTS, Ring
+from nandbg._store import jobs
 from nandbg._store.launch import Launch
 from nandbg._store.shipping import shipper_name
 from nandbg.tracer._journal.shipper import Shipper
@@ -95,7 +96,7 @@ class Journal:
         return self._shipper.ring
 
     def _create(self) -> Shipper:
-        role = self._role_of("RANK" in os.environ or bool(_place_in_group()), None)
+        role = self._role_of(jobs.rank() is not None or bool(_place_in_group()), None)
         identity = self.launch.identity(role, sys.orig_argv)
         identity |= _place_in_group()  # a forked loader worker still sees its parent's
         identity |= {"probe": self._probe_name, "torch": str(torch.__version__)}
@@ -130,7 +131,7 @@ class Journal:
 
     def hurry(self) -> None:
         """Ship now, if the daemon is on another machine. A local one reads the ring when asked."""
-        if self._shipper is not None and self.launch.address:
+        if self._shipper is not None and (self.launch.address or self._shipper.ring.header[AFAR]):
             self._shipper.flush(0)
 
     def close(self) -> None:

@@ -123,7 +123,7 @@ def test_no_batch_stops_the_daemon_or_touches_what_is_stored(live, data):
 def test_a_message_past_a_limit_is_refused_in_words(store, live, message, words):
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.rcvtimeo, socket.linger = 20_000, 0
-        socket.connect(platform.endpoint(store.socket()))
+        platform.connect(socket, store.socket())
         socket.send(message)
         assert words in wire.decode(socket.recv())["message"]
     assert ask(*live, "SELECT count(*) FROM ops") == [[1]]

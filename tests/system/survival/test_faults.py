@@ -250,7 +250,7 @@ def test_the_store_is_private_and_ignores_itself_in_git(folder, trainer):
     assert b".nandbg" not in subprocess.check_output(["git", "status", "--short"], cwd=folder)
 
 
-def test_a_daemon_waits_for_the_lock_as_the_first_release_takes_it(folder):
+def test_a_daemon_waits_for_the_lock_of_one_that_is_exiting(folder):
     store = Store.at(folder / ".nandbg")
     store.create()
     with ThreadPoolExecutor() as pool, store.lock.open("a") as lock:

@@ -79,7 +79,7 @@ def test_a_bad_message_is_refused_and_the_daemon_serves_on(store, message):
         pid = client.request("status")["pid"]
         with context.socket(zmq.DEALER) as socket:
             socket.rcvtimeo, socket.linger = 20_000, 0
-            socket.connect(platform.endpoint(store.socket()))
+            platform.connect(socket, store.socket())
             socket.send(message)
             assert wire.decode(socket.recv())["type"] == "error"
         assert client.request("status")["pid"] == pid

@@ -47,7 +47,7 @@ def test_a_store_that_cannot_be_made_says_why(tmp_path):
 
 
 def test_a_long_path_s_socket_is_short_private_and_its_own(store, tmp_path):
-    assert Store(tmp_path.parent / "s").socket().name == "daemon.sock"
+    assert Store(tmp_path.parent / "s").socket().parent.name == "s"
     one, other = (Store.at(tmp_path / (letter * 120)).socket() for letter in "ab")
     assert one != other
     assert len(os.fsencode(one)) < 100

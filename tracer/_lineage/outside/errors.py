@@ -29,7 +29,9 @@ class Errors:
         inside: list[str] = []
         for frame in site.stack[: site.stack.index(site.frame)] if site.frame else ():
             owner = frame.code.co_qualname.partition(".")[0]
-            is_named = frame.owner is Owner.LIBRARY and not frame.file.startswith(_NUMPY)
+            is_named = frame.owner is Owner.LIBRARY and not frame.code.co_filename.startswith(
+                _NUMPY
+            )
             if is_named and not any(one.startswith(owner) for one in inside):
                 inside.append(frame.code.co_qualname)
         step = self._clock.step
