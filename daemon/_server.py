@@ -18,12 +18,12 @@ from nandbg._store.client import START_SECONDS, is_listening
 from nandbg._store.hosts import PULSE_SECONDS
 from nandbg._store.layout import Store, is_run_id
 from nandbg.daemon._batch import run_named_in
+from nandbg.daemon._cluster.mail import Mailbox
+from nandbg.daemon._cluster.relay import Relay
 from nandbg.daemon._listener import Listener
-from nandbg.daemon._mail import Mailbox
 from nandbg.daemon._open_runs import OpenRuns
 from nandbg.daemon._queries import Peer, Queries, SocketPeer
 from nandbg.daemon._questions import question_in
-from nandbg.daemon._relay import Relay
 
 IDLE_SECONDS = 30.0  # runs that follow one another need not each start a daemon
 _SWEEP_SECONDS = 0.5  # how soon a dead process's ring is stored, and its run closed

@@ -10,7 +10,7 @@ from nandbg._store.client import QUERY_SECONDS
 from nandbg._store.layout import Store, foreign_host_of, is_run_id
 from nandbg._store.leftovers import is_left_over
 from nandbg.daemon._batch import run_named_in
-from nandbg.daemon._mail import Mailbox
+from nandbg.daemon._cluster.mail import Mailbox
 from nandbg.daemon._queries import Peer
 
 _QUESTIONS = ("query", "diagnose", "unheard", "unstored")

@@ -1,0 +1,1 @@
+"""Working with the daemons of other hosts that share the store."""
