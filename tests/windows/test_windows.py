@@ -8,8 +8,8 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import textwrap
+import threading
 from pathlib import Path
 
 import pytest
@@ -46,23 +46,26 @@ LOADING = """
 
 
 def run(folder, *command, input=""):
-    """Output goes to files, since Wine's own services would keep a pipe open."""
+    """Wine's services and a daemon keep the pipes open, so this does not wait for their end."""
     environment = {name: value for name, value in os.environ.items() if "NANDBG" not in name}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
-        done = subprocess.run(
-            [*UNDER, *map(str, command)],
-            cwd=folder,
-            env=environment | {"OMP_NUM_THREADS": "1"},
-            input=input.encode(),
-            stdout=out,
-            stderr=errors,
-            timeout=400,
-        )
-        for stream in (out, errors):
-            stream.seek(0)
-        done.stdout, done.stderr = (one.read().decode(errors="replace") for one in (out, errors))
-    return done
+    environment["OMP_NUM_THREADS"] = "1"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    child = subprocess.Popen([*UNDER, *map(str, command)], cwd=folder, env=environment, **pipes)
+    out, errors = [], []
+    readers = [
+        threading.Thread(target=lines.extend, args=(stream,), daemon=True)
+        for lines, stream in ((out, child.stdout), (errors, child.stderr))
+    ]
+    for reader in readers:
+        reader.start()
+    with child.stdin:
+        child.stdin.write(input.encode())
+    child.wait(400)
+    for reader in readers:
+        reader.join(0.5)
+    texts = (b"".join(lines).decode(errors="replace") for lines in (out, errors))
+    return subprocess.CompletedProcess(command, child.returncode, *texts)
 
 
 def checkout_without_symlinks(target):
@@ -94,7 +97,9 @@ def installed(folder, *how):
 def scripts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     source = checkout_without_symlinks(folder / "source")
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True
+    )
     [wheel] = source.glob("dist/*.whl")
     return installed(folder, wheel.relative_to(folder))
 
