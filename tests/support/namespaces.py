@@ -28,16 +28,19 @@ def loopback_only():
 
 
 class Link:
-    """Two hosts, each a namespace with nothing but loopback and a cable to the other."""
+    """Two hosts, each with a name of its own, and nothing but loopback and a cable to the other."""
 
     ADDRESSES = ("10.74.0.1", "10.74.0.2")
+    NAMES = ("near", "far")
 
     def __init__(self):
         if loopback_only()[1] != "-n":
             skip_unless_in_ci("joining two network namespaces takes root")
         self._holders = [
             subprocess.Popen(
-                [*loopback_only(), "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+                [*loopback_only(), "unshare", "--uts", "cat"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
             )
             for _ in self.ADDRESSES
         ]
@@ -49,9 +52,10 @@ class Link:
         for host, address in enumerate(self.ADDRESSES):
             self._ip(host, f"address add {address}/24 dev cable")
             self._ip(host, "link set cable up")
+            subprocess.run([*self.on(host), "hostname", self.NAMES[host]], check=True)
 
     def on(self, host):
-        return ["nsenter", "--net", "--target", str(self._holders[host].pid)]
+        return ["nsenter", "--net", "--uts", "--target", str(self._holders[host].pid)]
 
     def set(self, state):
         self._ip(0, f"link set cable {state}")
