@@ -31,8 +31,9 @@ _REPLY_SECONDS = 10.0  # far more than the commit of a full batch takes
 _SLOWEST_LINK = 250_000  # bytes a second: a batch gets time in proportion to its size
 _MAX_RETRY_SECONDS = 5.0  # a daemon that is back should not wait long for its records
 _QUIET_FAILURES = 3  # a daemon that is restarting is not worth a warning
+_LEFTOVER_SECONDS = 300.0  # of trying for a process that is gone: longer than a daemon's restart
 
-_starting_daemon = threading.Lock()
+_starting_daemon, _sending_leftovers = threading.Lock(), threading.Lock()
 
 
 def shipper_name(store: Store) -> str:
@@ -145,9 +146,24 @@ class _Shipment(threading.Thread):
             except Exception as error:
                 self._failed(error)
         self._hang_up()
+        if self._store.remote:
+            self._send_what_is_left()
+
+    def _send_what_is_left(self) -> None:
+        """Ray kills its actors, on machines where nobody may ever run a command."""
+        deadline = time.monotonic() + _LEFTOVER_SECONDS
+        while self._ring.path.exists() and time.monotonic() < deadline:
+            with (
+                _sending_leftovers,
+                contextlib.suppress(NandbgError, OSError),
+                Client(self._store) as client,
+            ):
+                send_leftovers(self._store, client, _REPLY_SECONDS)
+            if self._ring.path.exists():
+                time.sleep(_MAX_RETRY_SECONDS)
 
     def _is_wanted(self) -> bool:
-        """What a dead process leaves is for the daemon's sweep, or for the next command."""
+        """What a dead process leaves is for a local daemon's sweep."""
         with contextlib.suppress(FileNotFoundError):
             return not (self._ring.header[words.DELIVERED] or is_abandoned(self._ring.path))
         return False
