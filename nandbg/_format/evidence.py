@@ -40,6 +40,9 @@ ENVIRONMENT, COMPILED_REGION = "environment", "compiled_region"
 COMPILED_MODULE = "_orig_mod"  # in a name, the step from torch.compile's wrapper to the module
 REPLAYED = "replayed"  # the name of a site inside a compiled region, whose ops only a replay ran
 
+# A driver notes it as unwatched, and it stands until a process on another machine has joined.
+OTHER_MACHINES = "any Ray workers on other machines, none of which joined this run"
+
 
 class Provenance(StrEnum):
     """How a birth's value came to be non-finite."""

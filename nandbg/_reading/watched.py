@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from nandbg._format.evidence import COMPILED_REGION
+from nandbg._format.evidence import COMPILED_REGION, OTHER_MACHINES
 from nandbg._format.schema import PROCESS_SPAN
 from nandbg._format.sql import Source
 
 _NOTED = f"""
     SELECT what FROM raw.unwatched u JOIN processes p ON p.process = u.id // {PROCESS_SPAN}
+        AND (what != '{OTHER_MACHINES}' OR (SELECT count(DISTINCT host) FROM raw.processes) = 1)
     GROUP BY what ORDER BY min(id)"""
 # If no step was seen, the training may be in whatever was not watched.
 _HIDING = _NOTED.replace("GROUP BY", "WHERE hides_harm OR (SELECT steps FROM run) = 0 GROUP BY")
