@@ -8,12 +8,14 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nandbg._base import platform
 from nandbg._base.errors import reason_of
 from nandbg._base.notices import log_swallowed, notice
 from nandbg._store.launch import Launch
+from nandbg._store.layout import Store
 from nandbg._store.settings import launch_for
 from nandbg.tracer._types import Compiled, OnHarm, OnWarning, ProbeName, ProbeUnavailable
 
@@ -56,10 +58,10 @@ def install(
         raise ValueError(f"on_warning must be a function, not {on_warning!r}")
     import torch  # noqa: F401  # first, since in a child process this joins the inherited run
 
-    current = _session.launch if _session else Launch.inherited()
+    current = _session.launch if _session else _inherited()
     launch = launch_for(
         current,
-        "notebook" if "ipykernel" in sys.modules else next(iter(sys.argv), ""),
+        _script_name(),
         name=name,
         dir=dir,
         address=address,
@@ -110,7 +112,7 @@ def watch(name: str, value: object) -> None:
 
 
 def join_inherited_run() -> None:
-    if _session is None and (launch := Launch.inherited()):
+    if _session is None and (launch := _inherited()):
         _start(launch, _is_root_of(launch))
 
 
@@ -133,6 +135,24 @@ def _enter_trial(trial: str) -> None:
         _start(launch, is_root=False)
     else:
         os.environ.update(launch.variables(os.environ))
+
+
+def _script_name() -> str:
+    if "ipykernel" in sys.modules:
+        return "notebook"
+    script = next(iter(sys.argv), "")
+    if script in ("-c", "-m", "-", ""):  # it is -m while the module's package is being imported
+        return "python"
+    return Path(script).parent.name if Path(script).stem == "__main__" else script
+
+
+def _inherited() -> Launch | None:
+    """A run may come from a machine whose paths this one lacks. It then uses its own settings."""
+    launch = Launch.inherited()
+    if launch is None or not launch.address or os.path.isdir(launch.dir):
+        return launch
+    key = launch.key if launch.key and os.path.exists(launch.key) else None
+    return replace(launch, dir=str(Store.at().folder), key=key)
 
 
 def _is_root_of(launch: Launch) -> bool:

@@ -66,3 +66,36 @@ class Link:
     def close(self):
         for holder in self._holders:
             holder.communicate()
+
+
+class Machine:
+    """One host of a link, with processes and a disk of its own. Closing it ends all that ran there.
+
+    Its disk is the folder `disk`, which it sees at `mounted`. The rest of the files are shared.
+    """
+
+    _SET_UP = 'mount --bind "$1" "$2" && mount --bind "$1/hosts" /etc/hosts && echo && cat; true'
+
+    def __init__(self, link, host, disk, mounted):
+        self.disk, self.mounted, self._on = disk, mounted, link.on(host)
+        disk.mkdir()
+        known = zip(("127.0.0.1", *link.ADDRESSES), ("localhost", *link.NAMES), strict=True)
+        # torch looks a peer's name up by its IPv6 form, and waits for seconds if there is none.
+        lines = [f"{at} {name}\n::ffff:{at} {name}\n" for at, name in known]
+        (disk / "hosts").write_text("".join(lines))
+        apart = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        self._holder = subprocess.Popen(
+            [*self._on, *apart, "sh", "-c", self._SET_UP, "sh", disk, mounted],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        assert self._holder.stdout.readline() == b"\n"
+
+    def at(self, folder):
+        """What to put before a command, to run it in that folder of the disk."""
+        spaces = f"/proc/{self._holder.pid}/ns"
+        inside = ["nsenter", f"--mount={spaces}/mnt", f"--pid={spaces}/pid_for_children"]
+        return [*self._on, *inside, "env", f"--chdir={self.mounted}/{folder}"]
+
+    def close(self):
+        self._holder.communicate()

@@ -11,7 +11,9 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from nandbg._base.notices import swallowing
+from nandbg._format.evidence import OTHER_MACHINES
 from nandbg._store.launch import VARIABLE, Launch
+from nandbg.tracer._frameworks import ray_script
 from nandbg.tracer._torch.patches import Patches
 
 _Original = Callable[..., Any]
@@ -35,12 +37,15 @@ class RayFollower:
         self, session: Callable[[], Traced | None], enter_trial: Callable[[str], None]
     ) -> None:
         self._session, self._enter_trial = session, enter_trial
+        self._is_worker = "RAY_RAYLET_PID" in os.environ
         # What a new worker has in its environment anyway. A worker's children get what it got.
-        self._given = os.environ.get(VARIABLE) if "RAY_RAYLET_PID" in os.environ else None
-        self._has_counted_machines = False
+        self._given = os.environ.get(VARIABLE) if self._is_worker else None
+        self._machines: int | None = None
         self._patches = patches = Patches()
         patches.after_import("ray", self._patch_core)
         patches.after_import("ray.tune.trainable.trainable", self._patch_tune)
+        if self._is_worker:
+            patches.after_import("torch", _fetch_script)
 
     def _patch_core(self, ray: Any) -> None:
         self._patches.wrap(ray.actor.ActorClass, "_remote", self._create_actor)
@@ -81,25 +86,27 @@ class RayFollower:
         ray, launch = sys.modules["ray"], Launch.inherited()
         if launch is None or not ray.is_initialized():
             return None
-        self._count_machines(ray, launch)
+        self._allow_for_other_machines(ray)
         own = runtime_env.get("env_vars") or {}
         inherited = {**(ray.get_runtime_context().runtime_env.get("env_vars") or {}), **own}
         if os.environ[VARIABLE] == self._given and not (trial or "PYTHONPATH" in inherited):
             return None
-        launch = replace(launch, trial=trial or launch.trial)
+        # On another machine, the id of this run's parent process may be anyone's.
+        launch = replace(launch, trial=trial or launch.trial, parent=None)
         added = launch.variables({"PYTHONPATH": "${PYTHONPATH}", **inherited})
         return {**runtime_env, "env_vars": {**own, **added}}
 
-    def _count_machines(self, ray: Any, launch: Launch) -> None:
+    def _allow_for_other_machines(self, ray: Any) -> None:
         session = self._session()
-        if self._has_counted_machines or launch.address or not (session and session.is_root):
+        if self._is_worker and not (session and session.is_root):  # a worker starts a job's driver
             return
-        self._has_counted_machines = True
-        if len({node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]}) > 1:
-            session.note_unwatched(
-                "Ray workers on other machines, which record to their own disks unless "
-                "NANDBG_ADDRESS names one daemon"
-            )
+        if self._machines is None:
+            alive = [node for node in ray.nodes() if node["Alive"]]
+            self._machines = len({node["NodeManagerHostname"] for node in alive})
+            if self._machines > 1:
+                ray_script.publish(ray)
+        if self._machines > 1 and session:
+            session.note_unwatched(OTHER_MACHINES)
 
     def _reuse_actor(self, reset: _Original, trainable: Any, *args: Any, **kwargs: Any) -> Any:
         if trial := _trial_in(args[0] if args else kwargs.get("new_config")):
@@ -112,6 +119,12 @@ class RayFollower:
         error, session = sys.exception(), self._session()
         if error is not None and session is not None:
             session.part_ended(error)
+
+
+def _fetch_script(_torch: object) -> None:
+    ray = sys.modules.get("ray")
+    if ray and hasattr(ray, "is_initialized") and ray.is_initialized():
+        ray_script.fetch(ray)
 
 
 def _trial_in(config: object) -> str | None:
