@@ -59,7 +59,7 @@ class Writer:
         self._events = EventLoader(connection)
         stored = connection.execute(
             "SELECT uid, process, state, next_record, next_event, last_step, lost_events, "
-            "last_batch, state = 'killed' AND ended IS NULL FROM raw.processes"
+            "last_batch, state = 'killed' AND ended IS NULL FROM raw.processes ORDER BY process"
         )
         self._processes = {uid: _Process(*rest) for uid, *rest in stored.fetchall()}
         self.unheard = set(self._processes)  # since the file was opened
@@ -119,7 +119,8 @@ class Writer:
         return process.next_record, process.next_event
 
     def _register(self, batch: Batch) -> _Process:
-        process = _Process(len(self._processes))
+        latest = next(reversed(self._processes.values()), _Process(-1))
+        process = _Process(latest.process + 1)  # not their count: retention forgets some
         values = [process.process, _utc(batch.process["started"])]
         values += [batch.process.get(column) for column in _IDENTITY]
         self.connection.execute(
