@@ -11,6 +11,7 @@ import duckdb
 from nandbg._format.schema import PROCESS_SPAN
 from nandbg._store.settings import DEFAULT_BUDGET, MIN_BUDGET
 from nandbg.daemon._summaries import Summariser
+from nandbg.daemon._workers import forget_old_workers
 
 _RECORD_BYTES = 40  # in the file, roughly
 _FULL = 0.65  # of a large budget
@@ -26,7 +27,8 @@ _BEFORE_FIRST_HARM, _BEFORE_OTHER_HARM = 1 / 10, 1 / 200
 _SUMMARIES = 1 / 12
 _STARTS, _HARMS = 8, 16  # processes
 _TROUBLES = 4  # whose onsets are kept, each as much as a later harm
-_LOADERS = 256  # ended loader workers that keep their rows: half the earliest, half the latest
+# How many of the earliest ended workers keep their rows, and of the latest: 17 at the least.
+_WORKERS, _MOST_WORKERS = 1 / 40_000, 128
 _LIVE_LAYOUTS = 100_000  # a tracer's caches have forgotten any older one
 
 _HARM = f"""
@@ -40,19 +42,6 @@ _FORGET_LAYOUTS = f"""
         SELECT id FROM raw.layouts
         QUALIFY max(id) OVER (PARTITION BY id // {PROCESS_SPAN}) - id > {_LIVE_LAYOUTS}
         EXCEPT SELECT layout_id FROM raw.ops EXCEPT SELECT layout_id FROM raw.summaries)"""
-# Each epoch starts new workers, and each of those describes the same code again.
-_OLD_LOADERS = f"""
-    SELECT process FROM raw.processes
-    WHERE role = 'loader' AND state != 'running'
-        AND last_batch <= (SELECT summarised_batch FROM raw.run)
-        AND process NOT IN (SELECT id // {PROCESS_SPAN} FROM raw.incidents)
-    QUALIFY row_number() OVER (ORDER BY process) > {_LOADERS // 2}
-        AND row_number() OVER (ORDER BY process DESC) > {_LOADERS // 2}"""
-_OF_A_PROCESS = {
-    **dict.fromkeys(("ops", "sites", "frames", "layouts", "births", "handoffs"), "id"),
-    **dict.fromkeys(("causes", "operands"), "birth_id"),
-    **dict.fromkeys(("summaries", "fates"), "site_id"),
-}
 
 
 def _data_within(budget: int) -> float:
@@ -66,7 +55,6 @@ class Retention:
     def __init__(self, connection: duckdb.DuckDBPyConnection, path: Path) -> None:
         self._connection, self._path = connection, path
         self._layouts_kept = _LIVE_LAYOUTS
-        self._last_loader = -1
         self.memory_share = 1.0  # rows stay in memory until a checkpoint
         self.read_budget()
         # A daemon that keeps being killed must not keep putting it off.
@@ -133,13 +121,7 @@ class Retention:
         if self._value(layouts) > 1.5 * self._layouts_kept:  # not at each turn: it reads every op
             self._connection.execute(_FORGET_LAYOUTS)
             self._layouts_kept = max(self._value(layouts), _LIVE_LAYOUTS)
-        last = self._value(f"SELECT coalesce(max(process), -1) FROM ({_OLD_LOADERS})")
-        if last > self._last_loader + _LOADERS:
-            self._last_loader = last
-            for table, id in _OF_A_PROCESS.items():
-                self._connection.execute(
-                    f"DELETE FROM raw.{table} WHERE {id} // {PROCESS_SPAN} IN ({_OLD_LOADERS})"
-                )
+        forget_old_workers(self._connection, min(int(self._capacity * _WORKERS), _MOST_WORKERS))
 
     def _is_large(self) -> bool:
         """Whether the file is near the size at which summarising starts."""

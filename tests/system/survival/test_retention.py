@@ -9,6 +9,7 @@ from programs import answer, exhaustive, nandbg, program
 
 from nandbg._format import records, wire
 from nandbg._format.records import Kind
+from nandbg._format.schema import PROCESS_SPAN
 from nandbg._format.sql import Query
 from nandbg._reading.runs import OpenRun
 from nandbg._store.settings import launch_for
@@ -18,6 +19,7 @@ from nandbg.daemon._queries import Queries
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 BUDGET = 50 * 10**6
+WORKERS = 500
 # Ops this small outrun the daemon, so the programs wait for it. That takes private names.
 PACED = """
     import glob, json, os
@@ -189,3 +191,44 @@ def test_the_daemon_forgets_shapes_that_no_record_uses_any_more(tmp_path):
         assert run.sql("SELECT count(*) < 45 * 4000 FROM raw.layouts").rows == [[True]]
         assert run.sql("SELECT count(*) FROM ops WHERE shape IS NULL").rows == [[0]]
         assert run.sql("SELECT sum(count) FROM history").rows == [[45 * 4000 * 14]]
+
+
+def batch_of_a_worker(identity, number, more_events=()):
+    """A worker's whole life. Like every other, it describes the code that it ran."""
+    random = np.random.default_rng(number)
+    rows = np.zeros(2, records.VALUE)
+    rows["kind"], rows["site"] = Kind.VALUE, 1
+    lines = random.bytes(40 * 1500).hex(" ", 40).split()
+    frames = [["frames", {"id": id, "source": line}] for id, line in enumerate(lines, 1)]
+    events = b"".join(map(wire.pack, [*frames, ["sites", {"id": 1, "frame_id": 1}], *more_events]))
+    fields = {"first_record": 1, "records": rows.tobytes(), "first_event": 0, "events": events}
+    return {"process": identity | {"pid": number}, "lost_events": 0, "ended": True, **fields}
+
+
+def test_short_lived_workers_are_forgotten_unless_an_answer_needs_them(tmp_path):
+    launch = launch_for(None, "workers", dir=tmp_path, budget=BUDGET)
+    launch.store.create()
+    runs, trace, sizes = OpenRuns(launch.store, Queries()), launch.store.trace(launch.run), []
+    main = batch_of_a_worker(launch.identity("main", []), 0) | {"ended": False}
+    runs.ingest(main)
+    needed = {
+        201: [["handoffs", {"id": 1}]],  # a child's value may lie in a replay buffer
+        203: [["warnings", {"id": 1, "code": "drift"}]],
+        204: [["unwatched", {"id": 1, "what": "what ran under tracer.paused()"}]],
+    }
+    for number in range(1, WORKERS):
+        identity = launch.identity("child" if number % 2 else "loader", [])
+        runs.ingest(batch_of_a_worker(identity, number, needed.get(number, ())))
+        sizes.append(trace.stat().st_size)
+        if number == WORKERS - 10:
+            runs.close_all()  # the next daemon must not give a number out twice
+            runs.ingest(main)
+    runs.close_all()
+    with OpenRun(trace) as run:
+        kept = [pid for [pid] in run.sql("SELECT pid FROM processes WHERE pid = process").rows]
+        assert {0, 1, *needed, WORKERS - 1} <= set(kept)
+        assert len(kept) < WORKERS / 2
+        for table in ("frames", "sites", "ops"):
+            owners = f"SELECT DISTINCT id // {PROCESS_SPAN} FROM raw.{table}"
+            assert {process for [process] in run.sql(owners).rows} <= set(kept)
+    assert max(sizes) <= BUDGET
