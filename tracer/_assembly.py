@@ -102,6 +102,7 @@ class Parts(NamedTuple):
     captures: Captures
     scanner: Scanner
     graph_watch: GraphWatch
+    environments: Environments
 
 
 def journal_for(
@@ -249,7 +250,8 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
     next_call.subscribe(lambda: switch.guarded(watch.check))
     next_call.subscribe(response.act)
     patches.on_undo(next_call.cancel)
-    Environments(switch, in_environments, counters, patches).install()
+    environments = Environments(switch, in_environments, counters, patches)
+    environments.install()
     compiled.install()
     notebook.follow_cells(patches, endings.part_ended)
     interceptor.start(switch, recorder, tracker)
@@ -268,4 +270,5 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
         captures,
         scanner,
         graph_watch,
+        environments,
     )

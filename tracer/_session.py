@@ -74,6 +74,9 @@ class Session:
     def part_ended(self, error: BaseException | None) -> None:
         self._parts.endings.part_ended(error)
 
+    def class_loaded(self) -> None:
+        self._guarded(self._parts.environments.look_again)
+
     def set_step(self, number: int) -> None:
         self._guarded(self._parts.steps.renumber, number)
         self._parts.response.act()

@@ -38,7 +38,7 @@ def test_an_observation_is_located_at_the_innermost_step(train):
         line=result.line("# walk"), name="observation", episode=1, time_step=2, step=5
     )
     assert (
-        "Walk.step returned Inf in its observation, at time step 2 of episode 1"
+        "Walk.step returned Inf in its observation 'position', at time step 2 of episode 1"
         in result.why.explanation
     )
     assert result.sql("SELECT phase FROM ops WHERE op = 'environment' AND is_birth") == [["input"]]
@@ -109,6 +109,31 @@ def test_a_runner_that_is_sent_bad_weights_does_not_blame_its_environment(train)
     )
     result.assert_origin(role="main", op="div")
     assert result.why.harm["role"] == "child"
+
+
+@pytest.mark.parametrize("is_installed_first", [True, False])
+def test_a_class_that_cloudpickle_rebuilds_is_watched_from_its_first_call(
+    train, is_installed_first
+):
+    result = train(
+        LOOP
+        + f"""
+    import cloudpickle, pickle
+    class Installs:  # as importing torch does in a worker, between the class and its methods
+        def __reduce__(self):
+            return tracer.install, ()
+    Walk.installs = Installs()
+    pickled = cloudpickle.dumps(Walk)
+    cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()  # or it would reuse the class
+    if not {is_installed_first}:
+        tracer.uninstall()
+    rebuilt = pickle.loads(pickled)
+    assert rebuilt is not Walk
+    train(rebuilt(6))
+    assert "__getattribute__" not in vars(gym.Env)
+    """
+    )
+    result.assert_origin(line=result.line("# walk"), name="observation", episode=1, time_step=2)
 
 
 def test_classes_pickle_without_nandbg_and_are_restored(train):

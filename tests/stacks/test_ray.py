@@ -44,12 +44,34 @@ with tempfile.TemporaryDirectory() as folder:
 ray.shutdown()
 """
 
+ENVIRONMENTS = """
+import gymnasium as gym, numpy as np, ray, torch, tracer
 
-def test_trials_on_a_running_cluster_get_separate_verdicts(folder):
-    Path(folder, "driver.py").write_text(DRIVER)
-    command = [*loopback_only(), sys.executable, "driver.py"]
+class Walk(gym.Env):
+    def step(self, action):
+        return torch.ones(2).numpy(), np.inf, False, False, {}
+
+class Slide(gym.Env):
+    def step(self, action):
+        return torch.ones(2).numpy(), np.inf, False, False, {}
+
+@ray.remote
+class Runner:
+    def step(self, action):
+        return Walk().step(action)
+
+tracer.install()
+ray.init(address="local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1",
+         object_store_memory=100 * 2**20)
+ray.get([actor.step.remote(0) for actor in (Runner.remote(), ray.remote(Slide).remote())])
+ray.shutdown()
+"""
+
+
+def drive(folder, source):
+    Path(folder, "driver.py").write_text(source)
     done = subprocess.run(
-        command,
+        [*loopback_only(), sys.executable, "driver.py"],
         cwd=folder,
         env=clean_environment(**RAY_OFFLINE),
         capture_output=True,
@@ -57,6 +79,20 @@ def test_trials_on_a_running_cluster_get_separate_verdicts(folder):
         timeout=280,
     )
     assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_a_bare_environment_is_watched_in_an_actor_and_as_one(folder):
+    drive(folder, ENVIRONMENTS)
+    births = "SELECT function, line FROM sites WHERE via LIKE '%.step' ORDER BY line"
+    assert answer(folder, "query", births) == [
+        {"function": "Walk.step", "line": 6},
+        {"function": "Slide.step", "line": 10},
+    ]
+
+
+def test_trials_on_a_running_cluster_get_separate_verdicts(folder):
+    done = drive(folder, DRIVER)
     assert "nandbg: harmed: in trial" in done.stderr  # although no worker's log reached it
 
     why = answer(folder, "why")

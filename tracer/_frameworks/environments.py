@@ -1,6 +1,7 @@
 """Gymnasium: noticing the method that first returns a non-finite or outlying value."""
 
 import functools
+import inspect
 import math
 import operator
 import threading
@@ -29,6 +30,7 @@ _RETURNS = {
     **dict.fromkeys(("observation", "observations"), ("observation",)),
     **dict.fromkeys(("reward", "rewards"), ("reward",)),
 }
+_UNPICKLED = "<dynamic-code>"  # the file that cloudpickle gives code, from version 3.1.3 on
 _MAX_DEPTH = 8  # of nested observations, which may hold themselves
 # An outlier is this many times the largest that its method has returned, or 1, or is simply huge.
 _OUTLYING, _HUGE = 100.0, 1e6
@@ -75,8 +77,7 @@ class Environments:
         self._running = _Running()
         self._clocks: dict[int, list[int]] = {}  # by an env's id(): its episode and time step
         self._ranges: Cache[tuple[object, str], _Range] = Cache()
-        self._bases: tuple[type, ...] = ()
-        self._new_classes: list[weakref.ref[type]] = []
+        self._bases: tuple[Any, ...] = ()
 
     def install(self) -> None:
         self._patches.after_import("gymnasium", self._follow)
@@ -86,8 +87,8 @@ class Environments:
         self._patches.on_undo(self._unwrap_all)
         for base in self._bases:
             self._on_subclassing(base)
-        for kind in self._classes():
-            self._wrap_methods(kind)
+        self.look_again()
+        self._look_again_at_next_use()
 
     def _on_subclassing(self, base: Any) -> None:
         if "__init_subclass__" in vars(base):
@@ -96,7 +97,7 @@ class Environments:
         def subclassed(kind: Any, /, **kwargs: Any) -> None:
             super(base, kind).__init_subclass__(**kwargs)
             self._wrap_methods(kind)
-            self._new_classes.append(weakref.ref(kind))
+            self._look_again_at_next_use()
 
         base.__init_subclass__ = classmethod(subclassed)
         self._patches.on_undo(lambda: delattr(base, "__init_subclass__"))
@@ -114,22 +115,34 @@ class Environments:
                 setattr(kind, name, _Method(function, functools.partial(self._call, name)))
 
     def _unwrap_all(self) -> None:
+        self._stop_waiting()
         for kind in self._classes():
             for name in _RETURNS:
                 if isinstance(method := vars(kind).get(name), _Method):
                     setattr(kind, name, method.function)
 
-    def _look_again(self) -> None:
-        """cloudpickle, which Ray uses, makes a class first and gives it its methods afterwards."""
-        while self._new_classes:
-            for kind in getattr(self._new_classes.pop()(), "__mro__", ()):
-                self._wrap_methods(kind)
+    def look_again(self) -> None:
+        self._stop_waiting()
+        for kind in self._classes():
+            self._wrap_methods(kind)
+
+    def _look_again_at_next_use(self) -> None:
+        """cloudpickle, which Ray uses, makes a class first and gives it its methods afterwards.
+
+        Nothing tells when it is done, so the next read of any environment's attribute has to.
+        """
+        for base in self._bases:
+            base.__getattribute__ = _FirstRead(base, lambda: self._switch.guarded(self.look_again))
+
+    def _stop_waiting(self) -> None:
+        for base in self._bases:
+            with swallowing("ending the wait for an environment", AttributeError):
+                if "__getattribute__" in vars(base):  # another thread may still be first
+                    del base.__getattribute__
 
     def _call(self, name: str, function: Any, env: object, /, *args: Any, **kwargs: Any) -> Any:
         if not self._switch.is_on:
             return function(env, *args, **kwargs)
-        if self._new_classes:
-            self._switch.guarded(self._look_again)
         outer = self._running.call
         if outer is None or outer.env is not env:  # else it is super()'s, or part of a step
             self._tick(name, env)
@@ -167,7 +180,7 @@ class Environments:
             extreme = np.ravel(array)[np.argmax(np.abs(array))]
             details |= {"usual": known.largest, "results": [float(extreme)]}
             if known.outliers <= _MAX_OUTLIERS:
-                self._births.outlier(function.__code__, details)
+                self._births.outlier(_code_of(function), details)
         if known.outliers > _MAX_OUTLIERS:
             known.largest = size
         if outer:
@@ -214,7 +227,7 @@ class Environments:
         returned = known.get(part) or next(iter(known.values()), None)
         if returned is None:
             details, value = self._described(call, part, value)
-            returned = self._births.returned(function.__code__, value, details, was_given_one)
+            returned = self._births.returned(_code_of(function), value, details, was_given_one)
             call.inner[part] = returned
         if outer is None:
             self._births.given_to_the_program(returned)
@@ -243,6 +256,19 @@ class _Method:
         return operator.getitem, ((self.function,), 0)
 
 
+class _FirstRead:
+    """Stands in for `__getattribute__`. It is no function, which Ray would copy and pickle."""
+
+    def __init__(self, base: Any, before: Callable[[], object]) -> None:
+        self._base, self._before = base, before
+
+    @hidden_from_compiler
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is not None:
+            self._before()
+        return super(self._base, owner if instance is None else instance).__getattribute__
+
+
 class _Hook:
     """What a wrapper calls. It pickles as a plain call, since Ray copies an actor's methods."""
 
@@ -254,6 +280,16 @@ class _Hook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((operator.call,), 0)
+
+
+def _code_of(method: Any) -> types.CodeType:
+    """Under any decorators, such as the one that Ray puts on an actor's methods."""
+    inner = inspect.unwrap(method)
+    function = inner if isinstance(inner, types.FunctionType) else method
+    code: types.CodeType = function.__code__
+    if code.co_filename == _UNPICKLED:
+        return code.replace(co_filename=function.__globals__.get("__file__", _UNPICKLED))
+    return code
 
 
 def _size_of(value: Any, depth: int = 0) -> float:

@@ -29,6 +29,8 @@ class Traced(Protocol):
 
     def part_ended(self, error: BaseException | None) -> None: ...
 
+    def class_loaded(self) -> None: ...
+
 
 class RayFollower:
     """Wraps Ray's calls for the life of the process, so that its workers join the current run."""
@@ -55,6 +57,12 @@ class RayFollower:
             "ray._private.node",
             lambda node: self._patches.wrap(node.Node, "start_raylet", self._start_raylet),
         )
+        self._patches.after_import(
+            "ray._private.function_manager",
+            lambda module: self._patches.wrap(
+                module.FunctionActorManager, "_load_actor_class_from_gcs", self._load_actor_class
+            ),
+        )
 
     def _patch_tune(self, module: Any) -> None:
         self._patches.wrap(module.Trainable, "reset", self._reuse_actor)
@@ -62,6 +70,13 @@ class RayFollower:
     def _start_raylet(self, start: _Original, *args: Any, **kwargs: Any) -> Any:
         self._given = os.environ.get(VARIABLE)
         return start(*args, **kwargs)
+
+    def _load_actor_class(self, load: _Original, *args: Any, **kwargs: Any) -> Any:
+        """An actor may itself be an environment, and Ray is about to take its methods for good."""
+        loaded = load(*args, **kwargs)
+        if session := self._session():
+            session.class_loaded()
+        return loaded
 
     def _create_actor(self, create: _Original, *args: Any, **options: Any) -> Any:
         # Ray explains a bad runtime_env better.
