@@ -9,7 +9,7 @@ from pathlib import Path
 
 import duckdb
 import pytest
-from programs import NANDBG, ROOT, answer, clean_environment, nandbg, stop_daemon
+from programs import NANDBG, ROOT, answer, clean_environment, exhaustive, nandbg, stop_daemon
 
 from nandbg._store.layout import Store
 
@@ -111,6 +111,25 @@ def test_reading_a_trace_does_not_import_torch(failed):
     output = subprocess.check_output([sys.executable, "-c", code], cwd=failed, text=True)
     assert output.startswith("harmed")
     assert output.endswith("False\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        (["-c", "import tracer; tracer.install()"], "python"),
+        (["-m", "trainer"], "trainer"),
+        exhaustive(["-"], "python"),
+        exhaustive(["-i"], "python"),
+    ],
+)
+def test_a_program_that_is_no_script_gives_its_run_a_plain_name(folder, arguments, name):
+    source = "import tracer; tracer.install()\n"
+    (folder / "trainer").mkdir()
+    (folder / "trainer" / "__main__.py").write_text(source)
+    command = [sys.executable, *arguments]
+    subprocess.run(command, cwd=folder, env=clean_environment(), input=source.encode(), check=True)
+    [run] = answer(folder, "runs")
+    assert run["name"].partition("-")[0] == name
 
 
 def test_repro_writes_a_script_and_overwrites_only_when_forced(in_process, failed, tmp_path):
