@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from nandbg._reading.runs import find_run
 from nandbg._render.html.markup import Html, joined, tag
 from nandbg._render.rows import as_table
 from nandbg._store.layout import Store
+from nandbg.repl._answers.replays import sites_at
 from nandbg.repl._context.context import Context
 from nandbg.repl._shell import answer_to
 
@@ -94,7 +96,8 @@ class Run:
         from nandbg._replay.finding import step_of
 
         with self._context.open() as source:
-            return Capture(*step_of(source))
+            path, step = step_of(source)
+        return Capture(path, step, partial(sites_at, self._context, path))
 
     def query(self, text: str) -> Result:
         """A sentence or an SQL statement, as at the prompt."""

@@ -31,6 +31,13 @@ def library_columns(place: Mapping[str, Any]) -> dict[str, Any]:
     return {"library_file": frame.get("file"), "library_line": frame.get("line")}
 
 
+def line_in_columns(row: Mapping[str, Any]) -> Line:
+    """As `innermost_line`, for a row that has `library_columns`."""
+    if row["library_file"]:
+        return Line(row["library_file"], row["library_line"])
+    return Line(row["file"], row["line"])
+
+
 def library_of(place: Mapping[str, Any]) -> dict[str, Any] | None:
     """Python's own library computes nothing: it only starts a worker, or unpickles a tensor."""
     frame = place.get("library")

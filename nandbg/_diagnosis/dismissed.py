@@ -1,14 +1,15 @@
 """The births that reached no harm, by site, with what became of them."""
 
-from nandbg._base.text import location
+from nandbg._base.places import innermost_line, library_columns
 from nandbg._diagnosis.crossings import Crossings
 from nandbg._format.evidence import Fate, Provenance
 from nandbg._format.sql import Rows, Source
 from nandbg._reading import births, evidence
 from nandbg._reading.births import SiteBirths
-from nandbg._reading.evidence import SiteFate
+from nandbg._reading.evidence import Site, SiteFate
 
 _COLUMNS = "file line phase op node kind births first_step last_step rank reason"
+_LIBRARY_COLUMNS = "library_file library_line"
 _WHAT_IT_IS: dict[Provenance | None, str] = {
     Provenance.DELIBERATE: "a deliberate infinity",
     Provenance.UNINITIALISED: "uninitialised memory",
@@ -34,15 +35,20 @@ def dismissed(source: Source) -> Rows:
     }
     harmless = births.uncited(source, cited)
     fates = evidence.fates(source, {birth["site"] for birth in harmless})
-    return Rows.of(_COLUMNS, [{**birth, "reason": _reason(birth, fates)} for birth in harmless])
+    sites = evidence.sites(source, {one["site"] for one in harmless} | {f["site"] for f in fates})
+    rows = [
+        {**birth, "reason": _reason(birth, fates, sites), **library_columns(sites[birth["site"]])}
+        for birth in harmless
+    ]
+    return Rows.of(f"{_COLUMNS} {_LIBRARY_COLUMNS}", rows)
 
 
-def _reason(birth: SiteBirths, fates: list[SiteFate]) -> str:
+def _reason(birth: SiteBirths, fates: list[SiteFate], sites: dict[int, Site]) -> str:
     if birth["is_after_harm"]:
         return "born after the first harm"
     own = [fate for fate in fates if fate["birth_site_id"] == birth["site"]]
     ending = "it reached no loss, gradient or weight"
     for name, wording in reversed(_FATES.items()):
         if fate := next((fate for fate in own if fate["fate"] == name), None):
-            ending = wording.format(op=fate["op"], place=location(fate["file"], fate["line"]))
+            ending = wording.format(op=fate["op"], place=innermost_line(sites[fate["site"]]))
     return "; ".join(filter(None, [_WHAT_IT_IS.get(birth["provenance"]), ending]))

@@ -42,7 +42,7 @@ _CAUSES = f"""
     QUALIFY coalesce(c.edition, 0) = max(coalesce(c.edition, 0)) OVER (PARTITION BY c.finding_id)
     ORDER BY b.provenance = '{Provenance.DELIBERATE}', b.created_id, b.id"""
 _FATES = """
-    SELECT f.birth_site_id, f.fate, s.op, s.phase, s.file, s.line,
+    SELECT f.birth_site_id, f.fate, s.site, s.op, s.phase, s.file, s.line,
         EXISTS (FROM sites b WHERE (b.forward_op, b.file, b.line) = (s.op, s.file, s.line))
             AS is_differentiated
     FROM raw.fates f JOIN sites s ON s.site = f.site_id
@@ -148,6 +148,7 @@ class SiteFate(TypedDict):
 
     birth_site_id: int
     fate: Fate
+    site: int
     op: str | None
     phase: Phase
     file: str | None

@@ -1,8 +1,10 @@
 """Where inside a library an op ran, since one line of the user's may stand for all of training."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from nandbg._format.sql import Row, Source, id_list
+from nandbg._base.places import Line, innermost_line
+from nandbg._format.sql import Row, Rows, Source, id_list
 
 # A relation with each site's location, and the library's line under it.
 PRINTED_LINES = """(
@@ -35,6 +37,16 @@ def with_libraries(source: Source, rows: Sequence[Row]) -> list[Row]:
         statement = _OF_OPS.format(library=LIBRARY, first=min(ids), last=max(ids))
         found = dict(source.sql(statement, [ids]).rows)
     return [{"library": found.get(row["id"]), **row} for row in rows]
+
+
+def counts_by_innermost_line(source: Source, ops: str) -> Rows:
+    """Of the ops in a FROM clause, the largest first."""
+    by_site = f"SELECT site, file, line, count(*) AS count {ops} GROUP BY ALL"
+    statement = f"SELECT *, {LIBRARY} AS library FROM ({by_site}) s ORDER BY file, line, library"
+    counts: Counter[Line] = Counter()
+    for site in source.sql(statement).dicts():
+        counts[innermost_line(site)] += site["count"]
+    return Rows(["file", "line", "count"], [[*line, count] for line, count in counts.most_common()])
 
 
 def expressions(source: Source, sites: set[int]) -> dict[int, str]:

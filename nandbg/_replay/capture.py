@@ -1,6 +1,7 @@
 """A saved step, as Python code sees it."""
 
 import functools
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
@@ -14,8 +15,11 @@ from nandbg._replay.step import Step
 class Capture:
     """The step at which a run was harmed. `Run.capture()` gives it."""
 
-    def __init__(self, path: Path, step: Step) -> None:
-        self.path, self.step, self._step = str(path), step.number, step
+    def __init__(
+        self, path: Path, step: Step, sites_at: Callable[[str], Collection[int]] = lambda _: ()
+    ) -> None:
+        """`sites_at` gives the trace's sites at a line, which may be a library's."""
+        self.path, self.step, self._step, self._sites_at = str(path), step.number, step, sites_at
 
     def __repr__(self) -> str:
         return f"<nandbg capture of step {self.step} at {self.path!r}>"
@@ -40,4 +44,5 @@ class Capture:
 
     def values(self, op: int | str | None = None, dtype: torch.dtype | str | None = None) -> Tensor:
         """An op's output, by its id or as "train.py:23". By default it is the origin's."""
-        return inside.values_in(self._step, op, dtype).tensor
+        sites = self._sites_at(op) if isinstance(op, str) else ()
+        return inside.values_in(self._step, op, dtype, sites).tensor

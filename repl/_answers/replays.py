@@ -1,14 +1,15 @@
 """The saved step: `replay` and `values`. Torch is imported only when one of them is asked for."""
 
 import itertools
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nandbg._base.places import innermost_line
 from nandbg._base.text import plural
-from nandbg._diagnosis.diagnose import diagnose
 from nandbg._format.schema import PROCESS_SPAN
 from nandbg._format.sql import Rows, Source
-from nandbg._reading import evidence
+from nandbg._reading import evidence, numbering
+from nandbg._store.layout import uid_of
 from nandbg.repl._context.answer import Answer
 from nandbg.repl._context.context import Context
 from nandbg.repl._language.parser import Clause, branches, tokens
@@ -25,7 +26,7 @@ def replay(context: Context, sentence: Clause) -> Answer:
 
     dtype, device, without = (_named(sentence, rule) for rule in ("dtype", "device", "without"))
     result = outcome.replay(
-        _step(context), dtype, device, None if without is None else int(without)
+        _step(context)[1], dtype, device, None if without is None else int(without)
     )
     return Answer(outcome.as_row(result), str(result))
 
@@ -34,9 +35,9 @@ def values(context: Context, sentence: Clause) -> Answer:
     from nandbg._replay.inside import values_in
 
     ops = [_id_in(one) if one.type == "INTEGER" else str(one) for one in tokens(sentence)]
-    step, wanted = _step(context), next(iter(ops), None)
+    (path, step), wanted = _step(context), next(iter(ops), None)
     with context.open() as source:
-        process = (diagnose(source).harm or {})["process"]  # the one that saved the step
+        process = _saver_of(source, path)
         sites = _sites_at(source, process, wanted) if isinstance(wanted, str) else []
         place, tensor, site = values_in(step, wanted, _named(sentence, "dtype"), sites)
         site += process * PROCESS_SPAN
@@ -55,11 +56,25 @@ def values(context: Context, sentence: Clause) -> Answer:
     return Answer(Rows(["index", "value"], rows), text, notices=[cut] if is_cut else [])
 
 
-def _step(context: Context) -> "Step":
+def _step(context: Context) -> tuple[Path, "Step"]:
     from nandbg._replay.finding import step_of
 
     with context.open() as source:
-        return step_of(source)[1]
+        return step_of(source)
+
+
+def sites_at(context: Context, step_file: Path, line: str) -> list[int]:
+    """Those of the saved step's process. There are none for a text that is not FILE:LINE."""
+    if not line.rpartition(":")[2].isdecimal():
+        return []
+    with context.open() as source:
+        return _sites_at(source, _saver_of(source, step_file), line)
+
+
+def _saver_of(source: Source, step_file: Path) -> int:
+    """A step is saved at a warning too, where there is no harm to tell whose it is."""
+    uid = uid_of(step_file).partition("-")[0]  # such a file's name goes on with the step
+    return numbering.process_in(numbering.id_of(source, uid, 0))
 
 
 def _sites_at(source: Source, process: int, line: str) -> list[int]:

@@ -10,7 +10,7 @@ from nandbg._base.errors import NandbgError
 from nandbg._base.text import plural
 from nandbg._diagnosis.conclusions import sql_with_conclusions
 from nandbg._format.sql import Rows, Source
-from nandbg._reading.library import with_libraries
+from nandbg._reading.library import counts_by_innermost_line, with_libraries
 from nandbg._reading.ranges import summaries_are_finite
 from nandbg._render.rows import as_table
 from nandbg.repl._context import extent
@@ -42,6 +42,10 @@ def select(context: Context, sentence: Clause) -> Answer:
             return empty(rows, nothing_found(selection), near, gaps)
         if rows.rows == [[0]] and not gaps and (near := what_is_near(source, selection)):
             notices.append(f"{nothing_found(selection)}; {near}.")
+        if (selection.quantifier, selection.by, context.format) == ("count", "line", "table"):
+            lines = counts_by_innermost_line(source, selection.from_clause)
+            shown = _found(context, lines, tables.counts_table, gaps)
+            return dataclasses.replace(shown, rows=rows)  # its fields are the source location's
 
     def table(rows: Rows) -> str:
         if selection.quantifier == "count":
@@ -118,11 +122,11 @@ def graph(context: Context, sentence: Clause) -> Answer:
     scope = scope_of(sentence)
     with context.open() as source:
         extent.check_rank(source, scope)
-        rows = source.sql(lookups.graph_sql(sentence))
+        rows, notices = _nearest_the_loss(source, lookups.graph_sql(sentence), context.row_limit)
         if node := rows.first():
             gaps = extent.gap_notice(source, Scope(node["step"], node["step"], scope.rank))
             text = tables.graph_tree(_placed(source, rows)) if context.format == "table" else None
-            return Answer(rows, text, notices=incomplete(gaps))
+            return Answer(rows, text, notices=incomplete(gaps) + notices)
         extent.check_steps(source, scope)
         target = scope.first if scope.limits_steps else 0
         [[nearest]] = source.sql(f"SELECT arg_min(step, abs(step - {target})) FROM nodes").rows
@@ -130,6 +134,18 @@ def graph(context: Context, sentence: Clause) -> Answer:
     nothing = " ".join(["no autograd node was recorded", *(one.words for one in scope.filters())])
     near = None if nearest is None else f"the nearest graph is at step {nearest}"
     return empty(rows, nothing, near, gaps)
+
+
+def _nearest_the_loss(source: Source, nodes: str, limit: int | None) -> tuple[Rows, list[str]]:
+    """A node is numbered after those that it feeds, so the last ones hang together."""
+    if limit is None:
+        return source.sql(nodes), []
+    [[count]] = source.sql(f"SELECT count(*) FROM ({nodes})").rows
+    if count <= limit:
+        return source.sql(nodes), []
+    rows = source.sql(f"FROM (FROM ({nodes}) ORDER BY id DESC LIMIT {limit}) ORDER BY id")
+    shown = f"Showing the {limit} of {count:,} nodes that are nearest the loss."
+    return rows, [f"{shown} `nandbg query` prints all."]
 
 
 def views(context: Context, sentence: Clause) -> Answer:

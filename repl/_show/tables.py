@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from nandbg._base.places import innermost_line
+from nandbg._base.places import innermost_line, line_in_columns
 from nandbg._base.text import location, paragraph, short_path
 from nandbg._format.sql import Row, Rows
 from nandbg._render.rows import as_table
@@ -95,7 +95,7 @@ def dismissed_list(rows: Rows) -> str:
         when = f"at step {first}" if first == last else f"in steps {first} to {last}"
         kind = "NaN" if row["kind"] == "nan" else "Inf"
         times = "once" if row["births"] == 1 else f"{row['births']:,} times"
-        made = f"{location(row['file'], row['line'])}: {op} made {kind} {times}, {when}"
+        made = f"{line_in_columns(row)}: {op} made {kind} {times}, {when}"
         return f"{paragraph(made)}\n{paragraph(row['reason'], indent='    ')}"
 
     return "\n".join(map(entry, rows.dicts()))

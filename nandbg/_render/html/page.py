@@ -6,7 +6,7 @@ from importlib.resources import files
 import matplotlib
 
 from nandbg import __version__
-from nandbg._base.places import innermost_line
+from nandbg._base.places import innermost_line, line_in_columns
 from nandbg._base.text import cell_text, location, plural, short_path
 from nandbg._diagnosis.conclusions import conclusions
 from nandbg._diagnosis.diagnose import diagnose
@@ -165,7 +165,7 @@ def _training(source: Source, span: Span, diagnosis: Diagnosis) -> dict[str, Htm
 def _dismissed(births: list[Row]) -> Html | None:
     rows = [
         [
-            location(one["file"], one["line"]),
+            str(line_in_columns(one)),
             one["node"] or one["op"],
             one["births"],
             f"{one['first_step']} to {one['last_step']}",

@@ -56,6 +56,13 @@ def test_its_step_is_saved_and_replays_without_the_sample(runs):
     assert runs[1].query("replay without sample 643")[0]["outcome"] == "finite"
 
 
+def test_a_line_of_that_step_has_its_values(runs):
+    [loss] = runs[1].query("ops named mean in forward at step 80")
+    line = f"train.py:{loss['line']}"
+    assert runs[1].capture().values(line).item() == pytest.approx(loss["max"])
+    assert runs[1].query(f"values of {line}")[0]["value"] == pytest.approx(loss["max"])
+
+
 def test_why_at_a_step(runs):
     assert "Sample 643" in str(runs[1].query("why at step 80"))
     assert "nothing was unusual at step 70" in str(runs[1].query("why at step 70"))

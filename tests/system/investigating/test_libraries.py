@@ -39,6 +39,10 @@ class Agent(nn.Module):
 
 def penalty(weight):
     return weight.square().sum()
+
+def attend(scores):
+    masked = scores.masked_fill(torch.tensor([True, False]), -torch.inf)
+    return masked.softmax(0)
 """
 IMPORT = "import sys; sys.path.insert(0, 'site-packages'); import agents\n"
 
@@ -113,6 +117,29 @@ def test_a_near_miss_names_the_librarys_line(run):
 )
 def test_an_answer_shows_the_librarys_line(shown, sentence):
     assert at("spread =") in shown(sentence)
+
+
+def test_a_saved_step_finds_the_librarys_line(run):
+    assert run.capture().values(at("spread =")).tolist() == [math.inf] * 4
+    assert run.capture().values(at("fit =")).shape == ()
+
+
+def test_a_count_by_line_is_shown_by_the_librarys(result, run, shown):
+    counts = dict(row.split() for row in shown("count ops in forward by line").splitlines()[2:])
+    assert counts[at("spread =")] == str(4 * 3)
+    assert f"train.py:{result.line()}" not in counts
+    [row] = run.query("count ops named exp by line")
+    assert row == {"file": result.why.origin["file"], "line": result.line(), "count": 4}
+
+
+def test_a_dismissed_birth_and_its_fate_are_at_the_librarys_lines(python, tmp_path):
+    result = run_with_the_library(python, tmp_path, "agents.attend(torch.ones(2))")
+    listed = " ".join(repr(rows := nandbg.open(result.path).query("dismissed")).split())
+    assert listed.startswith(f"{at('masked =')}: masked_fill in forward made Inf once")
+    assert f"softmax at {at('masked.softmax')} gave finite values" in listed
+    assert (rows[0]["line"], rows[0]["library_line"]) == (result.line("attend"), line("masked ="))
+    with OpenRun(result.path) as source:
+        assert f"<td>{at('masked =')}</td>" in report(source)
 
 
 def test_the_path_names_the_calls_that_why_names(result, run):

@@ -83,6 +83,22 @@ def test_only_an_interactive_shell_caps_rows(training_store, capsys):
         assert (len(json.loads(out)), "Showing 200 of 300 rows" in err) == (rows, is_interactive)
 
 
+def test_an_interactive_shell_shows_the_part_of_a_large_graph_that_is_nearest_the_loss(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("PAGER", "")
+    with Trace(tmp_path / "run.duckdb") as trace:
+        trace.site(1, "backward", None, 3, node="AddBackward0")
+        for id in range(1, 231):
+            trace.add("nodes", id=id, step=0, site_id=1, input0_id=id - 1 or None)
+    for is_interactive, shown in ((True, 200), (False, 230)):
+        Shell(Store.at(tmp_path), None, "table", is_interactive=is_interactive).execute("graph")
+        out, err = capsys.readouterr()
+        ids = [int(line.split()[0]) for line in out.splitlines()[1:]]
+        assert ids == list(range(230, 230 - shown, -1))
+        assert ("Showing the 200 of 230 nodes" in err) == is_interactive
+
+
 def test_the_file_is_free_between_commands(tmp_path):
     with Trace(tmp_path / "run.duckdb") as trace:
         pass
