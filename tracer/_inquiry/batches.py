@@ -172,16 +172,37 @@ class Batches:
         size = len(ticket.indices)
         tensors = [(view, view.shape.index(size)) for view in views if size in view.shape[:2]]
         values = [self._values[view].movedim(dim, 0) for view, dim in tensors]
-        return Candidate(
-            size, tensors, list(ticket.indices), ticket, values, len(tensors) == len(views)
-        )
+        is_whole = len(tensors) == len(views)
+        tensors += self._copies_of(tensors)
+        return Candidate(size, tensors, list(ticket.indices), ticket, values, is_whole)
 
     def _of_size(self, size: int, indices: list[int | None]) -> Candidate:
         """What is computed from one such tensor follows by itself, but is kept for its values."""
         views = [self._whole(view) for view in self._used()]
         views = [view for view in views if view.shape[:1] == (size,) and view.strides[0]]
         values = [self._values[view] for view in views if view in self._values]
-        return Candidate(size, [(view, 0) for view in views], indices, None, values)
+        tensors = [(view, 0) for view in views]
+        return Candidate(size, tensors + self._copies_of(tensors), indices, None, values)
+
+    def _copies_of(self, tensors: list[tuple[View, int]]) -> list[tuple[View, int]]:
+        """The tape copies memory that is shared with a worker or NumPy anew for each reader."""
+        memories, known = self._step.memories, {view.storage for view, _ in tensors}
+        others = {
+            id: memory.contents
+            for id, memory in memories.items()
+            if memory.contents is not None and id not in known and id not in self._not_data
+        }
+        copies = []
+        for view, dim in tensors:
+            if (own := memories[view.storage].contents) is not None:
+                part = slice(*view.span)
+                copies += [
+                    (view._replace(storage=id), dim)
+                    for id, other in others.items()
+                    if (len(other), other.device) == (len(own), own.device)
+                    if torch.equal(other[part], own[part])
+                ]
+        return copies
 
 
 def _in_an_array(row: Tensor, batch_size: int) -> tuple[int, str] | None:

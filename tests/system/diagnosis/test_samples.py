@@ -59,6 +59,13 @@ def test_the_index_is_that_in_the_data(train, how):
     assert {"change": "without sample 37", "outcome": "finite"} in why.replays
 
 
+@pytest.mark.parametrize("how", ["workers", "numpy"])
+def test_a_batch_in_shared_memory_that_backward_reads_again(train, how):
+    source = TRAIN.format(batches=BATCHES[how]).replace("batch.log()", "batch")
+    why = train(source.replace("x[37, 1] = 0", "x[37, 1] = math.nan")).why
+    assert [(one["index"], one["proved"]) for one in why.samples] == [(37, True)], str(why)
+
+
 def test_an_iterable_dataset_gives_the_worker_and_its_count_of_items(train):
     [sample] = train(TRAIN.format(batches="DataLoader(Stream(), 4, num_workers=2)")).why.samples
     assert (sample["worker"], sample["index"], sample["row"]) == (1, 18, 2)
