@@ -1,6 +1,6 @@
 """Putting the three questions to a step that is known to replay as it ran."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -153,7 +153,7 @@ class Inquirer:
         attempt = None
         for mend in mending.mends_for(entries[0], trouble, dtype) if entries else ():
             machine = Machine(step, run=mending.Mended(step, entries, mend, site_of).run)
-            attempt = Attempt(change=mend.words, outcome=_outcome(machine, question))
+            attempt = Attempt(change=mend.words, outcome=_outcome(machine, question, set(entries)))
             if attempt["outcome"] != "fails":
                 break
         yield from filter(None, [attempt])
@@ -202,8 +202,9 @@ class Inquirer:
                         yield f"the {key} of {name}", value
 
 
-def _outcome(runner: Runner, question: Question) -> Outcome:
-    needed = set(leading_to(question.step.entries, has_target))
+def _outcome(runner: Runner, question: Question, mended: Container[Entry] = ()) -> Outcome:
+    """A mended op runs even if no gradient needs its result: its backward follows from that."""
+    needed = set(leading_to(question.step.entries, lambda one: has_target(one) or one in mended))
     for entry in runner.entries():
         check(question.deadline)
         try:

@@ -104,6 +104,7 @@ def test_replay_without_a_sample(train):
 FIXES = {
     "(w * 0).sqrt()": {"1e-8 added to the input of sqrt": "finite"},
     "(w * 0).half().sqrt()": {"0.0001 added to the input of sqrt": "finite"},
+    "(w * 0).pow(0.3)": {"1e-8 added to the input of pow": "finite"},
     "w / (w > 2).sum()": {"the count clamped to at least 1": "finite"},
     "(-w).log()": {"the input of log clamped to at least 1e-8": "finite"},
     "(w * 2).acos()": {"the input of acos clamped to 1e-6 inside its domain": "finite"},
