@@ -54,6 +54,30 @@ def test_ranks_that_each_call_install_are_one_run_and_the_sender_is_named(folder
     assert len(answer(folder, "runs")) == 1
 
 
+def test_a_sample_and_a_fix_are_tried_before_the_ranks_sum_their_gradients(folder):
+    body = """
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(4):
+        batch = torch.rand(8, 4) + 1
+        batch[3, 0] = -1 if (rank, step) == (1, 3) else 1
+        optimizer.zero_grad()
+        model(batch.sqrt()).mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    dist.destroy_process_group()
+    """
+    torchrun(folder, body)
+    why = answer(folder, "why")
+    assert why["origin"]["rank"] == 1
+    assert {one["change"]: one["outcome"] for one in why["replays"]} == {
+        None: "fails",
+        "without row 3 of the batch": "finite",
+        "the input of sqrt clamped to at least 1e-8": "finite",
+    }
+    assert answer(folder, "replay", "--without-sample", 3)["outcome"] == "finite"
+
+
 def test_fsdp2_and_dtensor_run_unchanged_and_are_diagnosed(folder):
     body = """
     from torch.distributed.device_mesh import init_device_mesh

@@ -15,7 +15,7 @@ from nandbg._base.text import location
 from nandbg._format.events import InquiryEvent, ReplayEvent
 from nandbg._format.evidence import ReplayDetails
 from nandbg._format.inquiry import Inquiry
-from nandbg._replay.step import Output, Step, View, has_target, leading_to
+from nandbg._replay.step import Entry, Output, Step, View, has_target, leading_to
 from nandbg.tracer._capture import unwinding
 from nandbg.tracer._capture.graphs import Graphs
 from nandbg.tracer._capture.keeper import Keeper
@@ -148,7 +148,7 @@ class Captures:
         ]
         if not alike:
             return None
-        self._name_tensors(whole)
+        self._name_tensors(whole, whole.entries)
         for entry in whole.entries:
             for output in entry.outputs:
                 output.is_target = output is alike[-1].outputs[0]
@@ -211,20 +211,35 @@ class Captures:
         recorded = unwinding.recorded_figures(
             taped, whole, self._writer.ring, self._writer.position()
         )
-        if (target := _target(whole, recorded, label)) is None:
+        for judged in (self._before_the_ranks_sum(whole.entries), whole.entries):
+            if (target := _target(judged, recorded, label)) is not None:
+                break
+        else:
             return None
         target.is_target = True
         whole.number = max(entry.step for entry in whole.entries if has_target(entry))
-        self._name_tensors(whole)
+        self._name_tensors(whole, judged)
         entries = leading_to(whole.entries, lambda one: one.step == whole.number)
         return self._completed(whole.with_entries(entries), taped, recorded)
+
+    def _before_the_ranks_sum(self, entries: list[Entry]) -> list[Entry]:
+        """DDP ends backward by copying in a collective's result, which no change here can alter."""
+        written = {view.storage for entry in entries for view in entry.written()}
+        copies = {
+            entry
+            for entry in entries
+            if entry.name == "copy_" and self._sites.by_id(entry.site).phase == "backward"
+            if written.isdisjoint(view.storage for view in entry.read())
+        }
+        end = max((n for n, entry in enumerate(entries) if entry in copies), default=len(entries))
+        return [entry for entry in entries[:end] if entry not in copies]
 
     def _completed(self, step: Step, taped: Taped, recorded: dict[Output, Stats]) -> _Found:
         sites = {entry.site for entry in step.entries}
         step.places = {id: unwinding.place_of(self._sites.by_id(id)) for id in sites}
         return _Found(step, recorded, unwinding.fill(step, taped))
 
-    def _name_tensors(self, step: Step) -> None:
+    def _name_tensors(self, step: Step, judged: list[Entry]) -> None:
         """A changed replay has to leave every weight and gradient finite, to be called finite."""
         trained = set()
         for name, tensor in self._names.tensors():
@@ -234,7 +249,7 @@ class Captures:
             views = (view if gradient is not None else None, self._view_of(gradient))
             trained |= {one.storage for one in views if one}
         last = {}
-        for entry in step.entries:
+        for entry in judged:
             for output in entry.outputs if entry.step == step.number else ():
                 if isinstance(output.value, View) and output.value.storage in trained:
                     last[output.value] = output
@@ -253,12 +268,12 @@ class Captures:
             entry.is_origin = any(output.record == birth.id for output in entry.outputs)
 
 
-def _target(step: Step, recorded: Mapping[Output, Stats], label: Label) -> Output | None:
+def _target(entries: list[Entry], recorded: Mapping[Output, Stats], label: Label) -> Output | None:
     """The last output on the tape that carried the origin's value, or a later one at its site."""
-    by_record = {output.record: output for entry in step.entries for output in entry.outputs}
+    by_record = {output.record: output for entry in entries for output in entry.outputs}
     by_site = {
         entry.site: output
-        for entry in step.entries
+        for entry in entries
         for output in entry.outputs
         if output in recorded and recorded[output].flags
     }
