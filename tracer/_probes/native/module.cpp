@@ -1,6 +1,8 @@
 // The functions that nandbg_native.pyi declares.
 #include <ATen/PythonTorchFunctionTLS.h>
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 
 #include "calm.h"
 #include "observer.h"
@@ -152,10 +154,12 @@ PYBIND11_MODULE(nandbg_native, m) {
   using Tensor = const at::Tensor&;
   limit_vector_width(64);
   state = new State;
+#ifndef _WIN32
   // Otherwise a child could inherit the mutex, held by a thread that it does not have.
   const auto unlock = [] { state->mutex.unlock(); };
   pthread_atfork(
       [] { state->mutex.lock(); }, unlock, [] { state->mutex.unlock(), has_forked = true; });
+#endif
 
   m.def("start", start).def("stop", stop).def("set_recording", set_recording);
   m.def("set_step", set_step).def("append", append);

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "constants.h"  // written by constants.py
+#include "portable.h"
 
 namespace nandbg {
 
@@ -93,12 +94,12 @@ class Ring {
     if (!header_) return 0;
     const uint64_t first = header_[kReservedWord], end = first + records.size();
     // A reader trusts what is below the head, and not what a reservation may have overwritten.
-    __atomic_store_n(&header_[kReservedWord], end, __ATOMIC_RELAXED);
-    __atomic_thread_fence(__ATOMIC_RELEASE);
+    NANDBG_STORE(header_[kReservedWord], end, std::memory_order_relaxed);
+    std::atomic_thread_fence(std::memory_order_release);
     const uint64_t mask = header_[kSlotsWord] - 1;  // a power of two
     for (size_t i = 0; i < records.size(); ++i) records_[(first + i) & mask] = records[i];
-    __builtin_prefetch(&records_[(end + 4) & mask], 1);
-    if (!header_[kHeldWord]) __atomic_store_n(&header_[kHeadWord], end, __ATOMIC_RELEASE);
+    NANDBG_PREFETCH(&records_[(end + 4) & mask], 1);
+    if (!header_[kHeldWord]) NANDBG_STORE(header_[kHeadWord], end, std::memory_order_release);
     return first;
   }
 

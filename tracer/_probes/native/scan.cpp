@@ -5,7 +5,16 @@
 #include <cmath>
 #include <cstring>
 
-#define INLINE inline __attribute__((always_inline))
+#include "portable.h"
+
+#ifdef NANDBG_GNU
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 4")
+#else
+#define ALWAYS_INLINE
+#define UNROLLED
+#endif
+#define INLINE inline ALWAYS_INLINE
 
 namespace nandbg {
 namespace {
@@ -17,7 +26,11 @@ constexpr double kInf = std::numeric_limits<double>::infinity();
 
 template <class T, int Bytes>
 struct VectorOf {
+#ifdef NANDBG_GNU
   typedef T type __attribute__((vector_size(Bytes), aligned(alignof(T)), may_alias));
+#else
+  using type = T;  // one lane, whatever the width
+#endif
 };
 
 template <class T>
@@ -25,7 +38,7 @@ void add_one_by_one(Totals& totals, const T* data, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     const double x = data[i];
     if (std::isfinite(x)) {
-      totals.merge({0, 0, x, x, x, static_cast<long double>(x) * x});
+      totals.merge({0, 0, x, x, x, Wide(x) * x});
     } else {
       ++(std::isnan(x) ? totals.nan : totals.inf);
       totals.has_plus_inf |= x == kInf;
@@ -36,7 +49,9 @@ void add_one_by_one(Totals& totals, const T* data, size_t count) {
 // Halves a vector until one lane is left. `Fold` is 0 for the sum, -1 for min and +1 for max.
 template <int Fold, class T, int Bytes>
 INLINE T folded(const typename VectorOf<T, Bytes>::type& vector) {
-  if constexpr (Bytes == sizeof(T)) {
+  if constexpr (!requires { vector[0]; }) {
+    return vector;
+  } else if constexpr (Bytes == sizeof(T)) {
     return vector[0];
   } else {
     typename VectorOf<T, Bytes / 2>::type a, b;
@@ -59,14 +74,14 @@ struct Guess {
 template <class T, int Bytes, bool Mixed>
 INLINE bool add_at_once(Totals& totals, const T* data, size_t count, Guess<T>& guess) {
   using V = typename VectorOf<T, Bytes>::type;
-  constexpr size_t lanes = Bytes / sizeof(T), ways = Mixed ? 2 : 4;
+  constexpr size_t lanes = sizeof(V) / sizeof(T), ways = Mixed ? 2 : 4;
   const T scale = guess.scale;
   const V zero = {}, one = zero + 1, inf = zero + T(kInf);
   V low[ways], high[ways], sum[ways] = {}, squares[ways] = {};
   V finite = {}, infinite = {}, highest = -inf;
   for (size_t w = 0; w < ways; ++w) low[w] = inf, high[w] = -inf;
-  const auto add = [&](size_t w, const T* at) __attribute__((always_inline)) {
-    __builtin_prefetch(reinterpret_cast<const char*>(at) + kAhead);
+  const auto add = [&](size_t w, const T* at) ALWAYS_INLINE {
+    NANDBG_PREFETCH(reinterpret_cast<const char*>(at) + kAhead);
     V x = *reinterpret_cast<const V*>(at), for_low = x, for_high = x;
     if constexpr (Mixed) {
       const V size = x < zero ? -x : x;
@@ -80,10 +95,10 @@ INLINE bool add_at_once(Totals& totals, const T* data, size_t count, Guess<T>& g
   };
   size_t i = 0;
   for (; i + ways * lanes <= count; i += ways * lanes) {
-    _Pragma("GCC unroll 4") for (size_t w = 0; w < ways; ++w) add(w, data + i + w * lanes);
+    UNROLLED for (size_t w = 0; w < ways; ++w) add(w, data + i + w * lanes);
   }
   for (; i + lanes <= count; i += lanes) add(0, data + i);
-  _Pragma("GCC unroll 4") for (size_t w = 1; w < ways; ++w) {
+  UNROLLED for (size_t w = 1; w < ways; ++w) {
     low[0] = low[0] < low[w] ? low[0] : low[w], high[0] = high[0] > high[w] ? high[0] : high[w];
     sum[0] += sum[w], squares[0] += squares[w];
   }
@@ -107,7 +122,7 @@ INLINE bool add_at_once(Totals& totals, const T* data, size_t count, Guess<T>& g
     guess.scale = std::min(1 / largest, std::numeric_limits<T>::max());
     return false;
   }
-  totals.merge({0, 0, min, max, total, total_squares / (static_cast<long double>(scale) * scale)});
+  totals.merge({0, 0, min, max, total, total_squares / (Wide(scale) * scale)});
   if constexpr (Mixed) totals.merge(found), guess.is_mixed = found.nan + found.inf;
   return true;
 }
@@ -170,7 +185,7 @@ void add_portably(Totals& totals, Element element, const void* data, size_t coun
   add_with_width<16>(totals, element, data, count);
 }
 
-#if defined(__x86_64__)
+#if defined(NANDBG_GNU) && defined(__x86_64__)
 __attribute__((target("avx2,fma"))) void add_with_avx2(
     Totals& totals, Element element, const void* data, size_t count) {
   add_with_width<32>(totals, element, data, count);
@@ -191,7 +206,7 @@ void add_elements(Totals& totals, Element element, const void* data, size_t coun
 }
 
 int limit_vector_width([[maybe_unused]] int bytes) {
-#if defined(__x86_64__)
+#if defined(NANDBG_GNU) && defined(__x86_64__)
   const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (bytes >= 64 && has_avx512) return kernel = add_with_avx512, 64;

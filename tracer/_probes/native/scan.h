@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <limits>
 
+#include "wide.h"
+
 namespace nandbg {
 
 // The last four cover the finite elements.
@@ -12,7 +14,7 @@ struct Totals {
   uint64_t nan = 0, inf = 0;
   double min = std::numeric_limits<double>::infinity();
   double max = -std::numeric_limits<double>::infinity();
-  long double sum = 0, squares = 0;  // a double's square does not fit in a double
+  Wide sum = 0, squares = 0;
   bool has_plus_inf = false;
 
   Totals repeated(uint64_t times) const {

@@ -39,10 +39,10 @@ void add_floats(Totals& totals, Element as, const char* data, int64_t stride, in
   add_converted<T, T>(totals, as, data, stride, count, [](T x) { return x; });
 }
 
-template <class T, class Wide = double>
+template <class T, class To = double>
 void add_widened(Totals& totals, const char* data, int64_t stride, int64_t count) {
-  const Element as = sizeof(Wide) == 4 ? Element::float32 : Element::float64;
-  add_converted<T, Wide>(totals, as, data, stride, count, [](T x) { return Wide(x); });
+  const Element as = sizeof(To) == 4 ? Element::float32 : Element::float64;
+  add_converted<T, To>(totals, as, data, stride, count, [](T x) { return To(x); });
 }
 
 template <class T>
@@ -143,7 +143,7 @@ inline Totals totals_of(const at::Tensor& tensor, AddRow add) {
   Stats stats{counted(totals.nan), counted(totals.inf)};
   if (const int64_t finite = count - totals.nan - totals.inf) {
     stats.min = totals.min, stats.max = totals.max;
-    stats.mean = totals.sum / finite, stats.norm = std::sqrt(std::max(totals.squares, 0.0L));
+    stats.mean = double(totals.sum / finite), stats.norm = root_of(totals.squares);
   }
   return stats;
 }
