@@ -224,6 +224,7 @@ _ORPHAN = """\
 import os, sys
 os.closerange(3, os.sysconf("SC_OPEN_MAX"))
 os.chdir("/")
+os.setsid()
 os.fork() or os.execv(sys.argv[1], sys.argv[1:])"""
 
 
@@ -235,9 +236,8 @@ def start_orphan(command: Sequence[str], environment: Mapping[str, str], log: Pa
         (os.POSIX_SPAWN_DUP2, 1, 2),
     ]
     starter = [sys.executable, "-ISc", _ORPHAN, *command]
-    child = os.posix_spawn(
-        starter[0], starter, environment, file_actions=streams, setsid=True, setsigmask=()
-    )
+    # conda's Python has no `setsid=` here, so the starter does that itself.
+    child = os.posix_spawn(starter[0], starter, environment, file_actions=streams, setsigmask=())
     with contextlib.suppress(ChildProcessError):  # the program reaps its children, or ignores them
         os.waitpid(child, 0)
 
