@@ -1,5 +1,6 @@
 """A step's file. It holds only data: a msgpack header, bytes of storages, and a checksum."""
 
+import ctypes
 import math
 import os
 import struct
@@ -265,7 +266,9 @@ def _read_contents(file: IO[bytes], step: Step, runs: list[tuple[int, bytes]]) -
     for id, kept in runs:
         memory = step.memories[id]
         memory.contents = zero_bytes(memory.nbytes)
-        target = np.from_dlpack(memory.contents).data if memory.nbytes else memoryview(b"")
+        # Through DLPack it would be read-only, with an older torch or NumPy.
+        block = (ctypes.c_char * memory.nbytes).from_address(memory.contents.data_ptr())
+        target = memoryview(block)
         for start, end in np.frombuffer(kept, "<i8").reshape(-1, 2).tolist():
             is_inside = 0 <= start <= end <= memory.nbytes
             if not is_inside or file.readinto(target[start:end]) != end - start:  # type: ignore[attr-defined]

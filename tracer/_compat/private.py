@@ -206,11 +206,6 @@ class TransparentMode(TorchDispatchMode):
 
 running_node = torch._C._current_autograd_node
 next_sequence_number = torch._C._autograd._get_sequence_nr
-# Each has the Function's inputs, or its gradients, as `args`.
-FUNCTION_CALLS = (
-    torch.autograd.Function.apply.__code__,
-    torch.autograd.function.BackwardCFunction.apply.__code__,
-)
 
 
 def gradients_of(scalar: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:

@@ -140,7 +140,8 @@ class Frames:
         file, (first_line, end_line, first_byte, end_byte) = code.co_filename, span
         line = first_line or code.co_firstlineno
         source = linecache.getline(file, line).rstrip()[:_MAX_SOURCE]
-        owner, in_torch = owner_of(file), file[len(_TORCH) :] if file.startswith(_TORCH) else ""
+        owner = owner_of(file)
+        in_torch = file[len(_TORCH) :].replace(os.sep, "/") if file.startswith(_TORCH) else ""
         name = self._other_name(file) or (file if file.startswith("<") else os.path.abspath(file))
         name, in_torch = slashed(name), slashed(in_torch)
         first = _column(source, first_byte)

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from nandbg._format.events import ParameterEvent
 from nandbg._format.evidence import COMPILED_MODULE
-from nandbg.tracer._compat.private import FUNCTION_CALLS, is_initialised
+from nandbg.tracer._compat import functions
+from nandbg.tracer._compat.private import is_initialised
 from nandbg.tracer._journal.frames import Owner, owner_of
 from nandbg.tracer._journal.journal import Journal, Priority
 from nandbg.tracer._torch.cache import Cache
@@ -201,8 +202,8 @@ def owners_on_the_stack() -> list[tuple[object, dict[str, Any]]]:
 def given_to_the_function() -> list[Tensor]:
     """The tensors that the innermost autograd.Function was called with, forward or backward."""
     for frame in _stack():
-        if frame.f_code in FUNCTION_CALLS:
-            given = locals_of(frame).get("args", ())
+        if functions.is_call(frame.f_code):
+            given = functions.arguments_of(frame.f_code, locals_of(frame))
             return [one for one in given if isinstance(one, Tensor)]
     return []
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from nandbg._base.text import location
 from nandbg._format.events import SiteEvent
 from nandbg._format.evidence import ENVIRONMENT, Phase
+from nandbg.tracer._compat.functions import with_applies
 from nandbg.tracer._journal import stacks
 from nandbg.tracer._journal.frames import Frame, Frames, Place, places_from
 from nandbg.tracer._journal.journal import Journal, Priority
@@ -77,7 +78,7 @@ class Sites:
         self, op: str, places: Sequence[Place], module: ModuleName, node: Site | None = None
     ) -> Site:
         """The site of an op. `node` is the site of the autograd node that is running."""
-        frames = [self._frames.at(*place) for place in places[:_MAX_DEPTH]]
+        frames = [self._frames.at(*place) for place in with_applies(places[:_MAX_DEPTH])]
         phase = stacks.phase_of(frames, node is not None)
         if node is None or phase != "backward":
             stack = stacks.visible(frames)

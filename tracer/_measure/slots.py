@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nandbg._base.notices import log_swallowed
+from nandbg.tracer._compat.devices import on_stream
 from nandbg.tracer._compat.private import to_list, to_numpy
 from nandbg.tracer._measure import batches
 from nandbg.tracer._measure.batches import Hold, Results
@@ -143,7 +144,7 @@ class Slots:
     @contextlib.contextmanager
     def _on(self, stream: torch.Stream | None) -> Iterator[None]:
         try:
-            with stream or contextlib.nullcontext():
+            with on_stream(stream) if stream else contextlib.nullcontext():
                 yield
         except RuntimeError as error:  # the program will hear of it from its own next op
             log_swallowed(error, "measuring on a device")

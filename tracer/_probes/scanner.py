@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nandbg._base.notices import log_swallowed
+from nandbg.tracer._compat.devices import peak_bytes_on
 from nandbg.tracer._measure.located import Located
 from nandbg.tracer._measure.slots import Pending, Slots
 from nandbg.tracer._measure.stats import EMPTY, UNMEASURED, UNSCANNED, Measure, Stats
@@ -115,7 +116,7 @@ class Scanner(ABC):
 
 def _peak_bytes(stream: torch.Stream | None) -> int:
     try:
-        return torch.accelerator.max_memory_allocated(stream.device) if stream else 0
-    except RuntimeError as error:  # not every allocator keeps count
+        return peak_bytes_on(stream.device) if stream else 0
+    except (AttributeError, RuntimeError) as error:  # not every allocator keeps count
         log_swallowed(error, "asking for a device's memory")
         return 0
