@@ -161,9 +161,9 @@ def _is_root_of(launch: Launch) -> bool:
 
 def _start(launch: Launch, is_root: bool) -> None:
     global _session
-    from nandbg.tracer._session import Session
-
     try:
+        from nandbg.tracer._session import Session  # it fails if torch has moved a name
+
         _session = Session(launch, is_root)
     except ProbeUnavailable:
         raise
