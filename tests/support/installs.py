@@ -26,12 +26,15 @@ def copy_checkout(target):
             shutil.copy2(ROOT / name, target / name, follow_symlinks=False)
 
 
-def install(how, folder):
-    """Returns the new environment's bin folder."""
+def install(how, folder, with_probe=False):
+    """Returns the new environment's bin folder. The probe is this environment's own."""
     run(sys.executable, "-m", "venv", "--without-pip", folder)
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "nandbg")
         copy_checkout(source)
+        if with_probe:
+            prebuild = "nandbg.tracer._probes.native.prebuild"
+            run(sys.executable, "-m", prebuild, source / "tracer" / "_probes" / "native")
         if how == "wheel":  # by way of the sdist, which must be complete too
             run(sys.executable, "-m", "build", "--no-isolation", source, stdout=subprocess.DEVNULL)
             [target] = source.glob("dist/*.whl")

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from programs import NANDBG, clean_environment, nandbg, program
 
+from nandbg._base.errors import NandbgError
 from nandbg.tracer._probes.native import build
 
 pytestmark = pytest.mark.slow
@@ -208,6 +209,19 @@ def test_a_killed_build_or_a_damaged_library_is_built_again(tmp_path, compiler):
     os.truncate(library, 5000)
     assert probe_of(doctor(tmp_path, compiler)) == ("ok", "native")
     assert len((tmp_path / "runs").read_text().split()) == 3
+
+
+def test_a_build_that_takes_too_long_leaves_no_process(tmp_path, monkeypatch):
+    script = tmp_path / "compiler"
+    script.write_text(f'#!/bin/sh\nexec 9> "{tmp_path}/lock"; flock 9; sleep 60 & wait\n')
+    script.chmod(0o700)
+    monkeypatch.setenv("CXX", str(script))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(build, "_BUILD_SECONDS", 1.0)
+    with pytest.raises(NandbgError, match="did not compile"):
+        build.built(insist=True)
+    assert "timed out" in build.library_path().with_name("failed.log").read_text()
+    assert subprocess.call(["flock", "--timeout", "10", tmp_path / "lock", "true"]) == 0
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Building the native probe, once for each torch, Python and version of its source.
 
+A wheel may carry some that are built already, and those are tried first.
+
 A build happens in a folder of its own and is renamed into place, so one that is killed leaves
 nothing that a later process could load. The lock only saves work, and dies with its holder.
 """
@@ -11,6 +13,7 @@ import importlib.util
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -24,9 +27,10 @@ import torch
 
 from nandbg._base import platform
 from nandbg._base.errors import NandbgError, reason_of
-from nandbg._base.notices import log_swallowed, notice
+from nandbg._base.notices import log_swallowed, notice, swallowing
 from nandbg.tracer._probes.native import constants
 
+CHECKSUM = ".sha256"  # the suffix of the file beside each library
 _SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 _MODULE = f"{__package__}.nandbg_native"
@@ -45,16 +49,30 @@ _INLINING = {
 
 
 def library_path() -> Path:
-    digest = hashlib.sha256(repr((torch.version.git_version, _TORCH, _flags())).encode())
-    digest.update(constants.header().encode())
-    for source in sorted((*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp"))):
-        digest.update(source.read_bytes())
-    name = f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}"
-    return platform.cache_folder() / f"{name}-{digest.hexdigest()[:16]}" / "nandbg_native.so"
+    """Where this machine keeps the probe that it has built."""
+    name = _name((torch.version.git_version, _TORCH, [*_flags(), *_includes()]))
+    return platform.cache_folder() / name / "nandbg_native.so"
+
+
+def prebuilt_path() -> Path:
+    """Where a wheel has the probe that fits, if it has one. Its name depends on no path."""
+    return _SOURCES / "prebuilt-probes" / f"{_name((torch.version.git_version, _flags()))}.so"
 
 
 def load(insist: bool) -> ModuleType:
     """The extension, built if need be. NandbgError says why there is none."""
+    if _is_whole(prebuilt := prebuilt_path()):
+        with swallowing("loading the wheel's probe", ImportError):  # as with an older C++ library
+            return _imported(prebuilt)
+    try:
+        return _imported(built(insist))
+    except ImportError as error:
+        raise NandbgError(f"cannot load it: {error}") from None
+
+
+def built(insist: bool) -> Path:
+    if "MSC v." in sys.version:  # no other compiler's code could call this torch
+        raise NandbgError("nandbg cannot build it on Windows")
     path = library_path()
     try:
         if not _is_whole(path):
@@ -62,14 +80,21 @@ def load(insist: bool) -> ModuleType:
             with _turn(path.with_name("lock")):
                 if not _is_whole(path):
                     _build_unless_it_just_failed(path, insist)
-        return _imported(path)
     except OSError as error:
         raise NandbgError(
             f"cannot build it in {path.parent}: {reason_of(error)}; set XDG_CACHE_HOME to a "
             "folder that you can write to"
         ) from None
-    except ImportError as error:
-        raise NandbgError(f"cannot load it: {error}") from None
+    return path
+
+
+def _name(particulars: object) -> str:
+    digest = hashlib.sha256(repr(particulars).encode())
+    digest.update(constants.header().encode())
+    for source in sorted((*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp"))):
+        digest.update(source.read_bytes())
+    python = sysconfig.get_config_var("SOABI")
+    return f"torch-{torch.__version__}-{python}-{digest.hexdigest()[:16]}"
 
 
 @functools.cache
@@ -86,7 +111,7 @@ def _imported(path: Path) -> ModuleType:
 def _is_whole(path: Path) -> bool:
     """Loading a truncated library would crash the program."""
     try:
-        return path.with_suffix(".sha256").read_text() == _checksum(path)
+        return path.with_suffix(CHECKSUM).read_text() == _checksum(path)
     except (OSError, ValueError):
         return False
 
@@ -127,33 +152,38 @@ def _build_unless_it_just_failed(path: Path, insist: bool) -> None:
         if time.time() - leftover.stat().st_mtime > _BUILD_SECONDS:
             shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="build-", dir=path.parent) as folder:
-        built, checksum = Path(folder, path.name), Path(folder, "checksum")
+        library, checksum = Path(folder, path.name), Path(folder, "checksum")
         Path(folder, constants.HEADER_NAME).write_text(constants.header())
         sources = map(str, sorted(_SOURCES.glob("*.cpp")))
-        command = [*compiler, *_flags(), f"-I{folder}", *sources, *_libraries()]
-        if (output := _failure_of([*command, "-o", str(built)])) is not None:
+        command = [*compiler, *_flags(), *_includes(), f"-I{folder}", *sources, *_libraries()]
+        if (output := _failure_of([*command, "-o", str(library)])) is not None:
             log.write_text(f"{shlex.join(command)}\n{output}")
             raise failure
-        checksum.write_text(_checksum(built))
-        built.rename(path)
-        checksum.rename(path.with_suffix(".sha256"))
+        checksum.write_text(_checksum(library))
+        library.rename(path)
+        checksum.rename(path.with_suffix(CHECKSUM))
     log.unlink(missing_ok=True)
 
 
 def _failure_of(command: list[str]) -> str | None:
-    try:
-        result = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_BUILD_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired as error:
-        return str(error)
-    return result.stdout + result.stderr if result.returncode else None
+    """The command only starts the compiler proper, so they get a group in which to be ended."""
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        process_group=0,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=_BUILD_SECONDS)
+        except subprocess.TimeoutExpired as error:
+            return str(error)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGTERM)
+    return output if process.returncode else None
 
 
 def _compiler() -> list[str]:
@@ -168,17 +198,20 @@ def _compiler() -> list[str]:
     return command
 
 
-def _flags() -> list[str]:
+def _includes() -> list[str]:
     # conda keeps headers here. Without any, environments that share a torch share a build.
     own = [Path(sys.prefix, "include")] if any(Path(sys.prefix, "include").glob("*.h")) else []
     folders = (_TORCH / "include", *own, sysconfig.get_path("include"))
+    return [f"-isystem{folder}" for folder in folders]
+
+
+def _flags() -> list[str]:
     return [
         *("-std=c++20", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-plt"),
         *("-Wall", "-Wextra"),
         *(f"--param={name}={value}" for name, value in _INLINING.items()),
         "-DNDEBUG",  # RecordFunction's layout depends on it
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *(f"-isystem{folder}" for folder in folders),
         *shlex.split(os.environ.get("CXXFLAGS", "")),
     ]
 
