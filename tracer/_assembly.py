@@ -15,6 +15,7 @@ from nandbg.tracer._capture.graphs import Graphs
 from nandbg.tracer._capture.keeper import Keeper
 from nandbg.tracer._capture.lines import Lines
 from nandbg.tracer._capture.refining import Refiner
+from nandbg.tracer._compat.fitness import Faults
 from nandbg.tracer._frameworks import notebook
 from nandbg.tracer._frameworks.compiled import CompiledRegions
 from nandbg.tracer._frameworks.counters import LoopCounters
@@ -118,7 +119,7 @@ def journal_for(
     )
 
 
-def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
+def assemble(journal: Journal, kind: ProbeKind, faults: Faults, patches: Patches) -> Parts:
     """Build the tracer and attach it, with its switch off. Undoing `patches` detaches it."""
     # Naming and recording.
     frames = Frames(journal, notebook.cell_name)
@@ -242,7 +243,8 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
     TrainingHooks(switch, graph, steps, response).install(patches)
     ConversionHooks(switch, outgoing).install(patches)
     GraphHooks(switch, scanner, backlog, findings, graph_watch, response).install(patches)
-    LoaderHooks(switch).install(patches)
+    if "samples" not in faults:
+        LoaderHooks(switch).install(patches)
     SourceHooks(switch, sites, settings, errors).install(patches)
     JitHooks(interceptor).install(patches)
     SignalHooks(switch, interceptor).install(patches)
@@ -252,7 +254,10 @@ def assemble(journal: Journal, kind: ProbeKind, patches: Patches) -> Parts:
     patches.on_undo(next_call.cancel)
     environments = Environments(switch, in_environments, counters, patches)
     environments.install()
-    compiled.install()
+    if "compile" in faults:
+        compiled.refuse(faults["compile"], interceptor.stop)
+    else:
+        compiled.install()
     notebook.follow_cells(patches, endings.part_ended)
     interceptor.start(switch, recorder, tracker)
     patches.on_undo(interceptor.stop)

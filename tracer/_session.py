@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from nandbg._base.errors import NandbgError
+import torch
+
 from nandbg._base.notices import notice
 from nandbg._format.events import ProcessUpdate
 from nandbg._store.launch import Launch
 from nandbg.tracer._assembly import assemble, journal_for
+from nandbg.tracer._compat.fitness import IS_UNTESTED, described
 from nandbg.tracer._frameworks import notebook
 from nandbg.tracer._frameworks.roles import started_earlier
-from nandbg.tracer._probes.native import build
+from nandbg.tracer._probes.choice import Choice, NoNativeProbe, choose
 from nandbg.tracer._probes.probe import ProbeKind
 from nandbg.tracer._torch.patches import Patches
 from nandbg.tracer._types import OnHarm, OnWarning, ProbeUnavailable
@@ -27,19 +29,25 @@ class Session:
     """Starts and ends this process's tracer, and passes the public functions on to its parts."""
 
     def __init__(self, launch: Launch, is_root: bool) -> None:
-        kind = _probe_kind(launch.probe)
+        choice = _chosen(launch.probe, is_root)
+        kind, self._faults = _probe_kind(choice.probe), choice.faults
         # After a fall to the Python probe, children do not try the build again.
         self.launch = replace(launch, probe="python") if kind.name == "python" else launch
         self.is_root, self._probe_name = is_root, kind.name
         self._environment, self._patches = Patches(), Patches()
         self._journal = journal_for(launch, is_root, kind, self._at_child_exit)
-        self._parts = assemble(self._journal, kind, self._patches)
+        try:
+            self._parts = assemble(self._journal, kind, self._faults, self._patches)
+        except Exception:  # as when a name that is patched has moved
+            self._patches.undo()
+            raise
         self._switch, self._guarded = self._parts.switch, self._parts.switch.guarded
         self._export(self.launch)
-        self._parts.compiled.set_eager(launch.compiled == "eager")
-        self._parts.captures.set_limit(launch.capture)
+        self._apply(launch)
         self._started_earlier = started_earlier(kind.name) if is_root else []
         self._switch.resume()
+        if is_root and (fault := self._faults.get("lines")):  # so that every report says it too
+            self.note_unwatched(f"a part of torch, so that {described({'lines': fault})}")
 
     def continues_as(self, launch: Launch) -> bool:
         return launch.run == self.launch.run and launch.probe in ("auto", self._probe_name)
@@ -54,8 +62,7 @@ class Session:
             self._parts.response.choose(on_harm)
         if on_warning is not None:
             self._parts.response.on_warning = on_warning
-        self._parts.compiled.set_eager(launch.compiled == "eager")
-        self._parts.captures.set_limit(launch.capture)
+        self._apply(launch)
         self._guarded(self._journal.open)
         if self._journal.is_open and launch.budget != self._journal.identity["budget"]:
             self._journal.update(ProcessUpdate(budget=launch.budget))
@@ -126,6 +133,10 @@ class Session:
         self._journal.abandon()
         return not self._switch.has_failed
 
+    def _apply(self, launch: Launch) -> None:
+        self._parts.compiled.set_eager(launch.compiled == "eager")
+        self._parts.captures.set_limit(0 if "replay" in self._faults else launch.capture)
+
     def _at_child_exit(self) -> None:
         if not self._switch.is_closed:
             self.before_exit()
@@ -142,19 +153,31 @@ class Session:
             os.environ[name] = value
 
 
-def _probe_kind(wanted: str) -> ProbeKind:
-    """Each is imported only if it is used: one needs its library, and one maps all of memory."""
-    if wanted != "python":
-        try:
-            build.load(insist=wanted == "native")
-        except NandbgError as error:
-            if wanted == "native":
-                raise ProbeUnavailable(f"the native probe is not available: {error}") from None
-            notice(f"using the slower Python probe, since the native one is not available: {error}")
-        else:
-            from nandbg.tracer._probes.native import probe as native
+def _chosen(wanted: str, is_root: bool) -> Choice:
+    """One notice says all that is not as it should be."""
+    try:
+        choice = choose(wanted)
+    except NoNativeProbe as error:
+        raise ProbeUnavailable(str(error)) from None
+    remarks = []
+    if why := choice.why_not_native:
+        remarks.append(
+            f"using the slower Python probe, since the native one is not available: {why}"
+        )
+    if is_root and IS_UNTESTED and choice.faults:
+        failed = f"torch {torch.__version__} is newer than any tested, and failed a self-check"
+        remarks.append(f"{failed}: {described(choice.faults)}")
+    if remarks:
+        notice("; ".join(remarks))
+    return choice
 
-            return native.KIND
+
+def _probe_kind(name: str) -> ProbeKind:
+    """Each is imported only if it is used: one needs its library, and one maps all of memory."""
+    if name == "native":
+        from nandbg.tracer._probes.native import probe as native
+
+        return native.KIND
     from nandbg.tracer._probes.python import probe as python
 
     return python.KIND

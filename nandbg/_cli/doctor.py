@@ -1,7 +1,7 @@
 """Check the installation, and build the native probe ahead of time.
 
 The exit status is 1 if tracing would not work. A fallback to the Python probe is not an error,
-unless NANDBG_PROBE is `native`.
+unless NANDBG_PROBE is `native`. A torch that is newer than any tested gets a self-check.
 """
 
 import os
@@ -9,6 +9,7 @@ import platform
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nandbg import __version__
 from nandbg._base.errors import NandbgError, reason_of
@@ -20,7 +21,12 @@ from nandbg._store.client import Client, is_listening
 from nandbg._store.layout import Store
 from nandbg._store.settings import PROBES, choice
 
+if TYPE_CHECKING:
+    from nandbg.tracer._probes.choice import Choice
+
 _Finding = tuple[str, str]  # "ok", "warning" or "error", and the detail
+# An AttributeError means that torch has moved a name without which nothing can be traced.
+_FAILURES = (NandbgError, AttributeError, ImportError, OSError, ValueError)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,7 +47,7 @@ def main(options: Namespace) -> int:
         "torch": _torch,
         "duckdb": lambda: ("ok", version("duckdb")),
         "pyzmq": lambda: ("ok", version("pyzmq")),
-        "probe": _probe,
+        **_tracing_checks(),
         "store": _store,
         "daemon": _daemon,
     }
@@ -54,10 +60,21 @@ def main(options: Namespace) -> int:
     return int(any(status == "error" for _, status, _ in rows))
 
 
+def _tracing_checks() -> dict[str, Callable[[], _Finding]]:
+    try:
+        from nandbg.tracer._probes.choice import choose
+
+        chosen = choose(choice("NANDBG_PROBE", None, PROBES) or "auto", anew=True)
+    except _FAILURES as error:
+        reason = reason_of(error)
+        return {"probe": lambda: ("error", reason)}
+    return {"probe": lambda: _probe(chosen), "features": lambda: _features(chosen)}
+
+
 def _attempt(check: Callable[[], _Finding]) -> _Finding:
     try:
         return check()
-    except (NandbgError, ImportError, OSError, ValueError) as error:
+    except _FAILURES as error:
         return "error", reason_of(error)
 
 
@@ -68,18 +85,24 @@ def _torch() -> _Finding:
     return "ok", f"{torch.__version__}, {devices}"
 
 
-def _probe() -> _Finding:
+def _probe(chosen: "Choice") -> _Finding:
     from nandbg.tracer._probes.native import build
 
-    wanted = choice("NANDBG_PROBE", None, PROBES)
-    if wanted == "python":
+    if chosen.why_not_native:
+        return "warning", f"python, since the native one is not available: {chosen.why_not_native}"
+    if chosen.probe == "python":
         return "ok", "python, as NANDBG_PROBE asks"
-    try:
-        width = build.load(insist=True).limit_vector_width(64)
-    except NandbgError as error:
-        status = "error" if wanted == "native" else "warning"
-        return status, f"python, since the native one is not available: {error}"
-    return "ok", f"native, with {8 * width}-bit vectors, in {build.library_path().parent}"
+    native = build.load(insist=True)
+    folder = Path(str(native.__file__)).parent
+    return "ok", f"native, with {8 * native.limit_vector_width(64)}-bit vectors, in {folder}"
+
+
+def _features(chosen: "Choice") -> _Finding:
+    from nandbg.tracer._compat.fitness import IS_UNTESTED, described
+
+    if faults := chosen.faults:
+        return "warning", described(faults)
+    return "ok", "all, by a self-check of this untested torch" if IS_UNTESTED else "all"
 
 
 def _store() -> _Finding:

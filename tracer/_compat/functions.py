@@ -66,7 +66,7 @@ def _depth_of_method(code: CodeType, _file: str) -> int:
     return 0
 
 
-def _subclasses(kind: type) -> Iterator[type]:
-    for one in type.__subclasses__(kind):
+def _subclasses(kind: type[object]) -> Iterator[type[object]]:
+    for one in kind.__subclasses__():
         yield one
         yield from _subclasses(one)

@@ -1,7 +1,7 @@
 """The names of torch's own files, functions and nodes that the tracer patches or looks for.
 
 If torch renames one that is only looked for, nothing fails: a phase or a line is silently wrong.
-So a test checks each against the installed torch.
+So `survey.py` looks for each, in a test and in the self-check for an untested torch.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,10 @@ from typing import NamedTuple
 ENGINE = "_engine_run_backward"  # in torch.autograd: every backward pass goes through it
 STORAGE_FOR_PICKLING = "_typed_storage"  # Tensor's
 INDUCTOR_MODULE, INDUCTOR_GRAPH = "torch._inductor.output_code", "CompiledFxGraph"
+GRAPH_FIELDS = ("mutated_input_idxs", "fx_kwargs", "inductor_post_grad_graph_str", "cudagraph_info")
+INDUCTOR_BACKEND = "_TorchCompileInductorWrapper"  # in torch: it gets each of Dynamo's graphs
+# It is called with each frame that Dynamo might compile, before the dispatch modes are set aside.
+DYNAMO_MODULE, DYNAMO_ENTRY = "torch._dynamo.convert_frame", "CatchErrorsWrapper"
 
 # Looked for on the stack. A file is given by its path inside torch, or by the start of that.
 

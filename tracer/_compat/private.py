@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -16,9 +17,9 @@ from torch.utils._python_dispatch import (
     _pop_mode,
     _push_mode,
 )
-from torch.utils.data._utils import fetch, worker
 
 from nandbg._replay.private import ABOVE_THE_KERNEL
+from nandbg.tracer._compat.versions import INSTALLED
 
 T = TypeVar("T")
 _Key = torch._C.DispatchKey
@@ -28,9 +29,8 @@ _Key = torch._C.DispatchKey
 # Tensor's own are patched, to notice values that leave torch.
 to_numpy, to_list = torch._C.TensorBase.numpy, torch._C.TensorBase.tolist
 is_wrapped_by_functorch = torch._C._functorch.is_functorch_wrapped_tensor
-# Before 2.10 the collector empties a storage's Python object if a garbage cycle holds it, as after
-# torch.save. The comparison is of versions, not of text.
-COLLECTOR_CLEARS_STORAGES = torch.__version__ < "2.10"
+# The collector empties a storage's Python object if a garbage cycle holds it, as after torch.save.
+COLLECTOR_CLEARS_STORAGES = INSTALLED < (2, 10)
 
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:
@@ -252,8 +252,17 @@ def step_pre_hook_count(optimizer: Optimizer) -> int:
 
 # Loaders
 
-FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)  # they make each batch
-WORKER_LOOP = worker._worker_loop.__code__  # it pickles what a fetcher returns
+
+def fetchers() -> tuple[type, type]:
+    """They make each batch, from a dataset with indices and from an iterable one."""
+    fetch = torch.utils.data._utils.fetch
+    return fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
+
+
+def worker_loop() -> CodeType:
+    """It pickles what a fetcher returns."""
+    return torch.utils.data._utils.worker._worker_loop.__code__
+
 
 # TorchScript
 
@@ -285,6 +294,3 @@ def graph_text(compiled_graph: Any) -> str:
 
 def is_cuda_graph(compiled_graph: Any) -> bool:
     return getattr(compiled_graph, "cudagraph_info", None) is not None
-
-
-INDUCTOR_BACKEND = torch._TorchCompileInductorWrapper  # it is called with each of Dynamo's graphs

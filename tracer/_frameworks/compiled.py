@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nandbg._base.errors import NandbgError
 from nandbg._base.notices import swallowing
 from nandbg._format.evidence import COMPILED_REGION
 from nandbg.tracer._capture.captures import Compiled
-from nandbg.tracer._compat import private
+from nandbg.tracer._compat import landmarks, private
 from nandbg.tracer._compat.dynamo import DYNAMO
-from nandbg.tracer._compat.landmarks import INDUCTOR_GRAPH, INDUCTOR_MODULE
 from nandbg.tracer._journal.sites import Sites
 from nandbg.tracer._lineage.intake import Intake
 from nandbg.tracer._probes.scanner import Scanner
@@ -48,11 +48,28 @@ class CompiledRegions:
         self._is_eager = False
 
     def install(self) -> None:
-        self._patches.wrap(private.INDUCTOR_BACKEND, "__call__", self._compile)
+        self._patches.wrap(getattr(torch, landmarks.INDUCTOR_BACKEND), "__call__", self._compile)
         self._patches.after_import(
-            INDUCTOR_MODULE,
+            landmarks.INDUCTOR_MODULE,
             lambda module: self._patches.wrap(
-                getattr(module, INDUCTOR_GRAPH), "__call__", self._run
+                getattr(module, landmarks.INDUCTOR_GRAPH), "__call__", self._run
+            ),
+        )
+
+    def refuse(self, fault: str, stop_probe: Callable[[], None]) -> None:
+        """In place of `install`. Going on would give wrong answers, or hinder the compiler."""
+
+        def give_way(convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if not self._switch.has_failed:
+                remedy = "`nandbg run --compiled eager` traces the program without compiling"
+                self._switch.fail(NandbgError(f"torch.compile is not followed ({fault}); {remedy}"))
+                stop_probe()
+            return convert(*args, **kwargs)
+
+        self._patches.after_import(
+            landmarks.DYNAMO_MODULE,
+            lambda module: self._patches.wrap(
+                getattr(module, landmarks.DYNAMO_ENTRY), "__call__", give_way
             ),
         )
 

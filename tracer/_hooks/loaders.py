@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, default_collate, get_worker_info
 
 from nandbg._base.notices import swallowing
-from nandbg.tracer._compat.private import FETCHERS, WORKER_LOOP, to_list
+from nandbg.tracer._compat.private import fetchers, to_list, worker_loop
 from nandbg.tracer._inquiry import tickets
 from nandbg.tracer._inquiry.tickets import Parcel, Ticket
 from nandbg.tracer._journal.frames import Owner, owner_of, position_of, return_in
@@ -31,7 +31,7 @@ class LoaderHooks:
         self._switch = switch
 
     def install(self, patches: Patches) -> None:
-        for fetcher in FETCHERS:
+        for fetcher in fetchers():
             patches.wrap(fetcher, "fetch", self._fetch)
 
     def _fetch(self, fetch: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
@@ -65,7 +65,7 @@ def _mark(items: list[Any], marks: list[list[float]]) -> None:
 def _ticket(fetcher: Any, indices: Any, batch: object, marks: list[list[float]]) -> Ticket | None:
     """A dataset may take anything for an index, and a batch may be anything."""
     with swallowing("making a batch's ticket"):
-        dataset, is_iterable = fetcher.dataset, isinstance(fetcher, FETCHERS[1])
+        dataset, is_iterable = fetcher.dataset, isinstance(fetcher, fetchers()[1])
         if not (fetcher.auto_collation or type(indices) in (list, np.ndarray, Tensor)):
             return None
         leaves, worker = tickets.leaves_of(batch), get_worker_info()
@@ -130,7 +130,7 @@ def _is_called_by_the_worker_loop() -> bool:
     """A dataset may run a loader of its own inside a worker."""
     frame = sys._getframe(1).f_back
     while frame is not None:
-        if frame.f_code is WORKER_LOOP:
+        if frame.f_code is worker_loop():
             return True
         if owner_of(frame.f_code.co_filename) is not Owner.NANDBG:
             return False

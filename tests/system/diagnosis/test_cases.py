@@ -85,6 +85,8 @@ def check_explanation(result, expected):
     assert why.fixes
     if "trend" in expected:
         assert why.trend["kind"] == expected["trend"], str(why)
+    if "trend_of" in expected:
+        assert expected["trend_of"] in why.trend["quantity"], str(why)
     for words in expected.get("says", []):
         assert words in " ".join(str(why).split())
     if "warned_steps_ahead" in expected:
