@@ -12,7 +12,16 @@ STACKS := $(VENV)/.stacks
 # The oldest supported DuckDB, apart from the rest, to open traces as a stranger would.
 OLD_DUCKDB := $(VENV)/duckdb-1.4
 
-.PHONY: demo test-fast test test-long test-stacks test-all test-sanitized test-opinfo lint check-native setup
+# Other environments are named PYTHON-TORCH. With -conda, torch is conda-forge's and not PyPI's.
+ENVS ?= .envs
+MATRIX ?= 3.12-2.6.0-conda 3.13-2.8.0-conda 3.14-2.10.0-conda 3.14-2.16.0
+MATRIX_MARKS ?= not long and not exhaustive
+MATRIX_TESTS := tests/unit/tracer/compat tests/system/tracer/test_versions.py \
+    tests/system/diagnosis/test_cases.py tests/system/diagnosis/test_causes.py
+PROBES ?=
+NATIVE := tracer/_probes/native
+
+.PHONY: demo test-fast test test-long test-stacks test-all test-sanitized test-opinfo test-matrix lint check-native wheel setup
 
 demo: $(DEMO)
 	@echo "Training an example that fails on purpose. The first run also builds the native probe."
@@ -42,6 +51,19 @@ test-sanitized: $(TEST)
 test-opinfo: $(TEST)
 	PYTHONPATH=tests/support $(BIN)/python -m opinfo $(OPINFO)
 
+test-matrix: $(MATRIX:%=$(ENVS)/%/.ready)
+	@failed=; for one in $(MATRIX); do echo "== $$one"; \
+	    $(ENVS)/$$one/bin/pytest -q $(MATRIX_TESTS) -m "$(MATRIX_MARKS)" || failed="$$failed $$one"; \
+	done; [ -z "$$failed" ] || { echo "Failed:$$failed"; exit 1; }
+
+wheel: $(TEST) $(PROBES:%=$(ENVS)/%/.ready)
+	rm -rf build $(NATIVE)/prebuilt-probes
+	for one in $(PROBES); do \
+	    $(ENVS)/$$one/bin/python -m nandbg.tracer._probes.native.prebuild $(NATIVE) || exit 1; \
+	done
+	$(BIN)/python -m build --wheel --no-isolation
+	rm -rf build $(NATIVE)/prebuilt-probes
+
 lint: $(TEST)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -68,3 +90,11 @@ $(TEST) $(STACKS):
 
 $(OLD_DUCKDB): | $(DEMO)
 	$(BIN)/pip install --quiet --disable-pip-version-check --target $@ "duckdb==1.4.*"
+
+$(ENVS)/%/.ready: parts = $(subst -, ,$*)
+$(ENVS)/%/.ready: pyproject.toml
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge uv \
+	    python=$(word 1,$(parts)) $(if $(word 3,$(parts)),"pytorch=$(word 2,$(parts))=cpu_generic*")
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --editable . pytest \
+	    $(if $(word 3,$(parts)),,torch==$(word 2,$(parts)))
+	@touch $@
