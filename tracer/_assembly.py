@@ -240,7 +240,7 @@ def assemble(journal: Journal, kind: ProbeKind, faults: Faults, patches: Patches
     in_environments = EnvironmentBirths(
         journal, sites, scanner, clock, births, escapes, handoffs, troubles.outlier
     )
-    TrainingHooks(switch, graph, steps, response).install(patches)
+    TrainingHooks(switch, graph, steps, response, kind.stack_key).install(patches)
     ConversionHooks(switch, outgoing).install(patches)
     GraphHooks(switch, scanner, backlog, findings, graph_watch, response).install(patches)
     if "samples" not in faults:

@@ -5,6 +5,7 @@ Each hook does its own work inside `guarded`, and calls the user's code and `act
 
 import sys
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -21,9 +22,11 @@ from nandbg.tracer._compat.landmarks import ENGINE
 from nandbg.tracer._compat.private import STEP_WRAPPER, running_node, step_pre_hook_count
 from nandbg.tracer._harm.response import Response
 from nandbg.tracer._harm.steps import Steps
+from nandbg.tracer._journal.frames import Place, places_from
 from nandbg.tracer._journal.stacks import CHECKED_CLOSURE
 from nandbg.tracer._probes.probe import GraphRecorder
 from nandbg.tracer._probes.switch import Switch
+from nandbg.tracer._torch.cache import Cache
 from nandbg.tracer._torch.patches import Patches
 
 _Original = Callable[..., Any]
@@ -34,10 +37,16 @@ class TrainingHooks:
     """Stands around each backward pass and optimizer step, and acts on harm at their edges."""
 
     def __init__(
-        self, switch: Switch, graph: GraphRecorder, steps: Steps, response: Response
+        self,
+        switch: Switch,
+        graph: GraphRecorder,
+        steps: Steps,
+        response: Response,
+        stack_key: Callable[[], object],
     ) -> None:
         self._switch, self._graph, self._steps, self._response = switch, graph, steps, response
-        self._guarded = switch.guarded
+        self._guarded, self._stack_key = switch.guarded, stack_key
+        self._nestings: Cache[object, tuple[bool, list[Place]]] = Cache()
         self._late_hook: RemovableHandle | None = None
 
     def install(self, patches: Patches) -> None:
@@ -82,7 +91,7 @@ class TrainingHooks:
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Arguments | None:
-        if _is_nested_step() or not self._switch.is_on:
+        if self._is_nested_step() or not self._switch.is_on:
             return None
         self._drop_late_hook()
         if step_pre_hook_count(optimizer) > 1:
@@ -93,7 +102,7 @@ class TrainingHooks:
 
     @hidden_from_compiler
     def _after_their_hooks(self, *arguments: Any) -> _Arguments | None:
-        return None if _is_nested_step() else self._check_gradients(*arguments)
+        return None if self._is_nested_step() else self._check_gradients(*arguments)
 
     def _drop_late_hook(self) -> None:
         hook, self._late_hook = self._late_hook, None
@@ -123,7 +132,7 @@ class TrainingHooks:
 
     @hidden_from_compiler
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if not _is_nested_step():
+        if not self._is_nested_step():
             self._drop_late_hook()
             self._guarded(self._steps.after_update, optimizer)
             self._response.act()
@@ -150,11 +159,12 @@ class TrainingHooks:
             self._response.act()
         return result
 
-
-def _is_nested_step() -> bool:
-    """A subclass's `super().step()`, or an optimizer that wraps another, is one step."""
-    frame, wrappers = sys._getframe(1).f_back, 0
-    while frame is not None and frame.f_code.co_name != CHECKED_CLOSURE:
-        wrappers += frame.f_code is STEP_WRAPPER
-        frame = frame.f_back
-    return wrappers > 1
+    def _is_nested_step(self) -> bool:
+        """A subclass's `super().step()`, or an optimizer that wraps another, is one step."""
+        if (known := self._nestings.get(key := self._stack_key())) is None:
+            places = places_from(sys._getframe())  # kept, so that no other code takes their ids
+            codes = (code for code, _ in places)
+            since_closure = takewhile(lambda code: code.co_name != CHECKED_CLOSURE, codes)
+            wrappers = sum(code is STEP_WRAPPER for code in since_closure)
+            known = self._nestings.put(key, (wrappers > 1, places))
+        return known[0]

@@ -58,6 +58,8 @@ inline const Op* define_op(const c10::OperatorName& name) {
       .is_index_put = op.attr("is_index_put").cast<bool>(),
       .draws = op.attr("draws").cast<bool>(),
       .asserts = op.attr("asserts").cast<bool>(),
+      .gives_a_number = native.attr("gives_a_number").cast<bool>(),
+      .returns_what_it_writes = native.attr("returns_what_it_writes").cast<bool>(),
       .tape_reads = tape_reads,
       .cut = Cut(op.attr("cut").cast<int>()),
       .reach = Reach(op.attr("reach").cast<int>()),
@@ -86,6 +88,7 @@ inline const Op* define_op(const c10::OperatorName& name) {
 
 // Null for a range that is only named, such as the autograd engine's.
 inline const Op* find_op(const at::RecordFunction& function) {
+  if (function.inputs().empty() && !function.num_outputs()) return nullptr;
   const char* const name = function.name();
   {
     const Lock lock(state->mutex);
@@ -104,7 +107,9 @@ inline bool is_ordinary(const at::Tensor& tensor) {
        c10::DispatchKey::Functionalize, c10::DispatchKey::NestedTensor});
   const c10::DispatchKeySet keys = tensor.key_set();
   if (!keys.has(c10::DispatchKey::Dense) || keys.has_any(odd) || tensor.is_meta()) return false;
-  if (!tensor.has_storage() || (!tensor.storage().data() && tensor.numel())) return false;
+  const c10::Storage& storage = storage_of(tensor);
+  if (!storage || !(tensor.is_cpu() || tensor.has_storage())) return false;
+  if (!storage.data() && tensor.numel()) return false;
   if (!is_deferred(tensor)) return row_adder(tensor.scalar_type());
   // Integers are not measured there, and attention's kernels return unsigned ones.
   return !tensor.is_complex() &&
@@ -136,6 +141,13 @@ struct Argument {
 };
 using Reads = c10::SmallVector<const Argument*, 4>;
 
+// These layers unwrap or cast, and then call the op again on plain tensors.
+constexpr c10::DispatchKeySet kWrapping(
+    {c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
+     c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+     c10::DispatchKey::FuncTorchDynamicLayerBackMode, c10::DispatchKey::FuncTorchGradWrapper,
+     c10::DispatchKey::Batched});
+
 // Who records an op: this code, the Python recorder, or nobody, since its inner ops will be.
 enum class Handling { here, python, inner_ops };
 
@@ -161,18 +173,12 @@ struct Call {
       for_tensors(input, [&](const at::Tensor& tensor, int) {
         keys = keys | tensor.key_set();
         is_meta |= tensor.is_meta();
-        if (is_ordinary(tensor)) return;
+        if (op->effect == Effect::view || is_ordinary(tensor)) return;
         const auto* sparse = as_sparse(tensor);
         are_ordinary &= has_sparse = sparse && is_ordinary(sparse->values());
       });
     }
-    // These layers unwrap or cast, and then call the op again on plain tensors.
-    constexpr c10::DispatchKeySet wrapping(
-        {c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
-         c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
-         c10::DispatchKey::FuncTorchDynamicLayerBackMode, c10::DispatchKey::FuncTorchGradWrapper,
-         c10::DispatchKey::Batched});
-    if (is_meta || (keys - local.excluded_).has_any(wrapping | op->autocast))
+    if (is_meta || (keys - local.excluded_).has_any(kWrapping | op->autocast))
       return Handling::inner_ops;
     // Before a view that its schema does not declare, these layers copy the tensor.
     constexpr c10::DispatchKeySet lazy({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});

@@ -37,6 +37,7 @@ _OWN_KERNELS = (
     "CompositeExplicitAutograd",
     "CompositeExplicitAutogradNonFunctional",
 )
+_GIVE_A_NUMBER = ("aten::item", "aten::is_nonzero", "aten::_local_scalar_dense")
 
 
 class NativeOp(NamedTuple):
@@ -48,6 +49,8 @@ class NativeOp(NamedTuple):
     dtypes: list[int]  # the arguments that C++ has as integers, and Python as dtypes
     autocast: list[str]  # the keys under which it casts and calls itself again
     pole: int | None  # the operand at whose zero its result or slope is infinite
+    gives_a_number: bool
+    returns_what_it_writes: bool
 
 
 class NativeSite(NamedTuple):
@@ -108,6 +111,8 @@ class Callbacks:
             [i for i, one in enumerate(declared.arguments) if "ScalarType" in str(one.real_type)],
             [key for key in AUTOCAST_KEYS if has_kernel(overload, key)],
             POLES.get(op.name.rstrip("_")),
+            name in _GIVE_A_NUMBER,
+            namespace == "aten" and _returns_what_it_writes(op, declared),
         )
         return self._ops[number]
 
@@ -230,3 +235,9 @@ def _only_decomposes(overload: Any) -> bool:
         return False
     is_composite = has_kernel(overload, "CompositeImplicitAutograd")
     return is_composite and not any(has_kernel(overload, key) for key in _OWN_KERNELS)
+
+
+def _returns_what_it_writes(op: Op, declared: torch.FunctionSchema) -> bool:
+    if op.effect is not Effect.COMPUTE or op.fresh or len(op.writes) != 1:
+        return False
+    return [str(one.type) for one in declared.returns] == ["Tensor"]

@@ -1,4 +1,4 @@
-// Keeping torch from calling the observer for an op's inner ops.
+// Keeping torch from work that the observer has no use for, such as calls for an op's inner ops.
 //
 // Torch boxes the arguments of every inner op for a callback that then ignores them. Its own switch
 // for that rebuilds the thread's lists of callbacks each time, which costs more than most ops save.
@@ -53,5 +53,20 @@ class Mute {
   List* list_ = nullptr;
   bool has_searched_ = false, is_on_ = false;
 };
+
+// A call's own copy of the callbacks is private, but an explicit instantiation may name it.
+at::StepCallbacks& callbacks_of(at::RecordFunction& function);
+
+template <at::StepCallbacks at::RecordFunction::* member>
+struct CallbacksOf {
+  friend at::StepCallbacks& callbacks_of(at::RecordFunction& function) { return function.*member; }
+};
+template struct CallbacksOf<&at::RecordFunction::step_callbacks_>;
+
+// Torch asks whether to box the results only after the start callbacks. Others may want them.
+inline void spare_results(const at::RecordFunction& function) {
+  at::StepCallbacks& callbacks = callbacks_of(const_cast<at::RecordFunction&>(function));
+  if (callbacks.callbacks_.size() == 1) callbacks.needs_outputs_ = false;
+}
 
 }  // namespace nandbg

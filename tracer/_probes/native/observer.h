@@ -25,7 +25,9 @@ inline void end_op(Thread& thread, const at::RecordFunction& function) {
     return;
   }
   if (call.op->effect != Effect::view) {
-    const auto results = c10::ArrayRef(function.outputs()).slice(thread.beneath);
+    const auto results = call.op->returns_what_it_writes
+                             ? c10::ArrayRef(call.args[call.op->writes[0]])
+                             : c10::ArrayRef(function.outputs()).slice(thread.beneath);
     first = record(thread, results);
     if (thread.draft.is_begun)
       end_taping(thread.draft, call, results, sequence != thread.next_sequence);
@@ -68,14 +70,33 @@ inline void distrust() {
   if (!notable.empty()) with_python([&] { state->python.attr("exchanging")(notable, site); });
 }
 
+// As most that `item()` reads are, such as an optimizer's count of steps.
+inline bool is_a_known_finite_number(const c10::IValue& value, c10::impl::LocalDispatchKeySet keys) {
+  const at::Tensor& tensor = value.toTensor();
+  if ((keys.included_ | tensor.key_set()).has_any(kWrapping)) return false;
+  if (!is_ordinary(tensor) || is_deferred(tensor) || tensor.numel() != 1) return false;
+  if (scan(tensor).is_non_finite()) return false;
+  const Lock lock(state->mutex);
+  const StorageState& storage = state->storages.of(tensor);
+  return storage.writer && !storage.marks.is_set;
+}
+
 inline void begin_op(Thread& thread, const at::RecordFunction& function) {
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   // The tracer's own ops run like this, and so do those that torch hides from dispatch modes.
   if (keys.excluded_.has(c10::DispatchKey::Python)) return;
   const Op* const op = find_op(function);
-  if (!op || op->effect == Effect::composite || op->effect == Effect::ignore) return;
+  if (!op || function.inputs().size() < op->argument_count) return;
+  const bool is_unrecorded = op->effect == Effect::composite || op->effect == Effect::ignore;
+  if (is_unrecorded || op->effect == Effect::view || op->returns_what_it_writes)
+    spare_results(function);
+  if (op->gives_a_number && is_a_known_finite_number(function.inputs().back(), keys)) {
+    thread.running = &function, thread.is_passing = true;
+    thread.may_save = false, thread.in_torch_since = 0;
+    return thread.mute.begin(on_start);
+  }
+  if (is_unrecorded) return;
   if (op->effect == Effect::collective) return note_collective(*op, function.inputs());
-  if (function.inputs().size() < op->argument_count) return;
   thread.beneath = function.inputs().size() - op->argument_count;
   Call& call = thread.call;
   const Handling handling = call.start(*op, function.inputs().slice(thread.beneath), keys);
@@ -224,7 +245,7 @@ inline void on_end(const at::RecordFunction& function, at::ObserverContext*) {
     thread.saving = nullptr;
   }
   if (thread.running != &function) return;
-  if (state->recording && thread.owner == state)
+  if (!std::exchange(thread.is_passing, false) && state->recording && thread.owner == state)
     timed(thread, 1, [&] { end_op(thread, function); });
   thread.mute.end();
   if (thread.kept) with_python([&] { Py_CLEAR(thread.kept); });

@@ -18,7 +18,7 @@ struct Thread {
   uint64_t next_sequence = 0;
   size_t beneath = 0;  // a boxed call's arguments and results lie on top of its caller's values
   int exceptions = 0;
-  bool is_hidden = false;
+  bool is_hidden = false, is_passing = false;  // the second: over an op that tells nothing
   Mute mute;
   Stopwatch& stopwatch = Stopwatch::mine();
   int until_timed = kTimedOneIn;  // callbacks
@@ -230,7 +230,7 @@ inline bool begin_overwriting(Thread& thread, const Argument& mutated) {
     return false;
   }
   // NumPy can write unseen to a storage that it shares.
-  if (!mutated.label && !tensor.storage().resizable() && scan(tensor).is_non_finite())
+  if (!mutated.label && !storage_of(tensor).resizable() && scan(tensor).is_non_finite())
     return thread.needs_python = true;
   const bool is_in_doubt = mutated.label && !state->is_ruined && !call.non_finite_numbers();
   if ((call.op->risky_in_place || is_in_doubt) && call.written.size() == 1 &&

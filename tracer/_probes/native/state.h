@@ -45,7 +45,7 @@ struct Op {
 
   Effect effect;
   bool is_builtin, per_item, risky_in_place, only_picks, is_lift, is_set;
-  bool is_marker, is_index_put, draws, asserts;
+  bool is_marker, is_index_put, draws, asserts, gives_a_number, returns_what_it_writes;
   uint64_t tape_reads;  // a bit for each position
   Cut cut;
   Reach reach;

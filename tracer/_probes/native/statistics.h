@@ -151,7 +151,7 @@ inline Totals totals_of(const at::Tensor& tensor, AddRow add) {
 // From the last write's record, if that was of the whole storage and is no older than `since`.
 // NumPy can write unseen to a storage that it shares.
 inline Stats known_stats(const at::Tensor& tensor, const uint64_t& since) {
-  if (!covers_storage(tensor) || !tensor.storage().resizable()) return {};
+  if (!covers_storage(tensor) || !storage_of(tensor).resizable()) return {};
   const Lock lock(state->mutex);
   const StorageState& storage = state->storages.of(tensor);
   return storage.writer >= since ? storage.stats : Stats{};

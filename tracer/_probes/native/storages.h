@@ -53,8 +53,13 @@ struct StorageState {
   uint32_t parameter = 0;
 };
 
+// Of a tensor that has one. `storage()` is a virtual call into another library.
+inline const c10::Storage& storage_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage();
+}
+
 inline bool covers_storage(const at::Tensor& tensor) {
-  return tensor.nbytes() >= tensor.storage().nbytes() && tensor.is_non_overlapping_and_dense();
+  return tensor.nbytes() >= storage_of(tensor).nbytes() && tensor.is_non_overlapping_and_dense();
 }
 
 // An expanded view counts too.
@@ -71,7 +76,7 @@ inline bool spans_storage(const at::Tensor& tensor) {
 class Storages {
  public:
   StorageState& of(const at::Tensor& tensor) {
-    const auto found = states_.find(tensor.storage().unsafeGetStorageImpl());
+    const auto found = states_.find(storage_of(tensor).unsafeGetStorageImpl());
     return found != states_.end() ? *found->second : add(tensor.storage());
   }
 

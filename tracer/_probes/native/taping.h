@@ -22,7 +22,7 @@ inline void add_view(Words& words, const at::Tensor& tensor, uint32_t id, int64_
 }
 
 inline bool is_shared(const at::Tensor& tensor) {
-  return !tensor.storage().resizable() && tensor.is_cpu() && !tensor.requires_grad();
+  return !storage_of(tensor).resizable() && tensor.is_cpu() && !tensor.requires_grad();
 }
 
 inline bool is_tapeable(const at::Tensor& tensor) {
@@ -139,7 +139,7 @@ class Taper {
     const Held* const held = held_by(mark);
     const bool is_new = held ? !held->is_read && !is_result && covers_storage(tensor)
                              : !is_known(mark) || (is_result && mark.id < first_id);
-    if (is_new) mark = {tape_.reel, new_id(tensor.storage())};
+    if (is_new) mark = {tape_.reel, new_id(storage_of(tensor))};
     add_view(words_, tensor, mark.id, tensor.storage_offset());
     tape_.work += tensor.numel();
     return storage.writer;
