@@ -80,7 +80,9 @@ class Optimizers:
         self, optimizer: Optimizer, known: Known, site_of: Callable[[Optimizer], Site]
     ) -> None:
         """A setting that has not been assigned to is the same object, which is quick to tell."""
-        given = [group.get(key) for group in optimizer.param_groups for key in _KEYS]
+        given: list[Any] = []
+        for group in optimizer.param_groups:
+            given += map(group.get, _KEYS)
         if len(given) == len(known.given) and all(map(operator.is_, given, known.given)):
             return
         known.given = given

@@ -71,14 +71,23 @@ inline void distrust() {
 }
 
 // As most that `item()` reads are, such as an optimizer's count of steps.
-inline bool is_a_known_finite_number(const c10::IValue& value, c10::impl::LocalDispatchKeySet keys) {
-  const at::Tensor& tensor = value.toTensor();
-  if ((keys.included_ | tensor.key_set()).has_any(kWrapping)) return false;
+inline bool is_a_known_finite_number(const at::Tensor& tensor) {
   if (!is_ordinary(tensor) || is_deferred(tensor) || tensor.numel() != 1) return false;
   if (scan(tensor).is_non_finite()) return false;
   const Lock lock(state->mutex);
   const StorageState& storage = state->storages.of(tensor);
   return storage.writer && !storage.marks.is_set;
+}
+
+// Such a number, or a plain view that makes no autograd node, as in backward.
+inline bool tells_nothing(
+    const Op& op, c10::ArrayRef<const c10::IValue> inputs, c10::impl::LocalDispatchKeySet keys) {
+  const bool is_view = op.effect == Effect::view && op.is_builtin && op.fresh.empty();
+  if (!is_view && !op.gives_a_number) return false;
+  const c10::IValue& first = inputs[inputs.size() - op.argument_count];
+  if (!first.isTensor() || (keys.included_ | first.toTensor().key_set()).has_any(kWrapping))
+    return false;
+  return is_view ? !c10::GradMode::is_enabled() : is_a_known_finite_number(first.toTensor());
 }
 
 inline void begin_op(Thread& thread, const at::RecordFunction& function) {
@@ -90,9 +99,10 @@ inline void begin_op(Thread& thread, const at::RecordFunction& function) {
   const bool is_unrecorded = op->effect == Effect::composite || op->effect == Effect::ignore;
   if (is_unrecorded || op->effect == Effect::view || op->returns_what_it_writes)
     spare_results(function);
-  if (op->gives_a_number && is_a_known_finite_number(function.inputs().back(), keys)) {
+  if (tells_nothing(*op, function.inputs(), keys)) {
     thread.running = &function, thread.is_passing = true;
-    thread.may_save = false, thread.in_torch_since = 0;
+    thread.may_save = false;
+    if (op->gives_a_number) thread.in_torch_since = 0;  // a hook may be running
     return thread.mute.begin(on_start);
   }
   if (is_unrecorded) return;

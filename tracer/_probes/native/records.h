@@ -98,7 +98,8 @@ class Ring {
     std::atomic_thread_fence(std::memory_order_release);
     const uint64_t mask = header_[kSlotsWord] - 1;  // a power of two
     for (size_t i = 0; i < records.size(); ++i) records_[(first + i) & mask] = records[i];
-    NANDBG_PREFETCH(&records_[(end + 4) & mask], 1);
+    const char* const ahead = reinterpret_cast<const char*>(&records_[(end + 4) & mask]);
+    NANDBG_PREFETCH(ahead, 1), NANDBG_PREFETCH(ahead + kRecordBytes / 2, 1);
     if (!header_[kHeldWord]) NANDBG_STORE(header_[kHeadWord], end, std::memory_order_release);
     return first;
   }
