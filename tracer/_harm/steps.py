@@ -279,7 +279,7 @@ class Steps:
         if step.course and self._troubles.updated(step.course, step.peak, step.largest, site):
             weights = Readings(self._gauge, parameters_of(optimizer), gradients=False)
             self._look(optimizer, step, weights, site)
-        self._begin_step()
+        self._begin_step(keeps_the_tape=False)
         self._log.begin(self.finished)
         return True
 
@@ -379,10 +379,10 @@ class Steps:
     def _end_step(self) -> None:
         self._gauge.scanner.end_step()
         self._later(self._damage.end_step)
-        self._begin_step()
+        self._begin_step(self._step.is_skipped or self._outcomes.is_unsettled)
 
-    def _begin_step(self) -> None:
-        self._keeper.after_update(self._step.is_skipped or self._outcomes.is_unsettled)
+    def _begin_step(self, keeps_the_tape: bool) -> None:
+        self._keeper.after_update(keeps_the_tape)
         self.finished += 1
         if self._step.optimizer is not None:
             self._step.optimizer.steps += 1

@@ -67,8 +67,7 @@ class NativeWriter(RecordWriter):
     def append_in_node(self, packed: bytes) -> int:
         return native.append(packed, True)
 
-    def position(self) -> int:
-        return native.position()
+    position = staticmethod(native.position)
 
 
 class NativeHolds:
