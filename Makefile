@@ -21,7 +21,7 @@ MATRIX_TESTS := tests/unit/tracer/compat tests/system/tracer/test_versions.py \
 PROBES ?=
 NATIVE := tracer/_probes/native
 
-.PHONY: demo test-fast test test-long test-stacks test-all test-sanitized test-opinfo test-matrix lint check-native wheel setup
+.PHONY: demo test-fast test test-long test-stacks test-all test-sanitized test-opinfo test-matrix test-windows lint check-native wheel setup
 
 demo: $(DEMO)
 	@echo "Training an example that fails on purpose. The first run also builds the native probe."
@@ -56,6 +56,9 @@ test-matrix: $(MATRIX:%=$(ENVS)/%/.ready)
 	    $(ENVS)/$$one/bin/pytest -q $(MATRIX_TESTS) -m "$(MATRIX_MARKS)" || failed="$$failed $$one"; \
 	done; [ -z "$$failed" ] || { echo "Failed:$$failed"; exit 1; }
 
+test-windows: $(TEST) $(ENVS)/windows/wine
+	WINE_PYTHON=$(abspath $(ENVS)/windows) $(BIN)/pytest --noconftest tests/windows
+
 wheel: $(TEST) $(PROBES:%=$(ENVS)/%/.ready)
 	rm -rf build $(NATIVE)/prebuilt-probes
 	for one in $(PROBES); do \
@@ -69,6 +72,7 @@ lint: $(TEST)
 	$(BIN)/ruff format --check .
 	git ls-files -z 'tracer/*.h' 'tracer/*.cpp' | xargs -0 $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --package nandbg._base.platform
 
 check-native: export XDG_CACHE_HOME := $(abspath $(VENV))/strict
 check-native: $(DEMO)
@@ -98,3 +102,6 @@ $(ENVS)/%/.ready: pyproject.toml
 	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --editable . pytest \
 	    $(if $(word 3,$(parts)),,torch==$(word 2,$(parts)))
 	@touch $@
+
+$(ENVS)/windows/wine: pyproject.toml tests/windows/wine.sh
+	tests/windows/wine.sh $(@D)

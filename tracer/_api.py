@@ -16,7 +16,7 @@ from nandbg._base.errors import reason_of
 from nandbg._base.notices import log_swallowed, notice
 from nandbg._store.launch import Launch
 from nandbg._store.layout import Store
-from nandbg._store.settings import launch_for
+from nandbg._store.settings import for_a_rank, launch_for
 from nandbg.tracer._types import Compiled, OnHarm, OnWarning, ProbeName, ProbeUnavailable
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def watch(name: str, value: object) -> None:
 
 def join_inherited_run() -> None:
     if _session is None and (launch := _inherited()):
-        _start(launch, _is_root_of(launch))
+        _start(for_a_rank(launch, _script_name()), _is_root_of(launch))
 
 
 @functools.cache

@@ -22,7 +22,15 @@ from nandbg._render.unheard import say_unheard
 from nandbg._store.client import Client
 from nandbg._store.launch import Launch, stderr_identity
 from nandbg._store.layout import start_stamp
-from nandbg._store.settings import COMPILED, HARM_ACTIONS, PROBES, STATISTICS, choice, launch_for
+from nandbg._store.settings import (
+    COMPILED,
+    HARM_ACTIONS,
+    PROBES,
+    STATISTICS,
+    as_its_ranks_had_it,
+    choice,
+    launch_for,
+)
 from nandbg._store.shipping import has_shipper, start_shipper
 
 _SETTINGS = ("name", "address", "probe", "on_harm", "compiled", "budget", "capture")
@@ -64,6 +72,7 @@ def main(options: Namespace) -> int:
         start_shipper(launch.store)
     command = [sys.executable, *program]
     status = platform.run_in_our_place(command, {**os.environ, **launch.variables(os.environ)})
+    launch = as_its_ranks_had_it(launch)
     try:
         traces: list[TracePath] | None = _finish(launch, command)
     except (NandbgError, OSError) as error:

@@ -67,10 +67,26 @@ def launch_for(
     if current and not is_new and store == current.store and name in (None, current.name):
         kept = ("run", "name", "job", "continues", "trial", "parent")
         return replace(launch, **{field: getattr(current, field) for field in kept})
-    return in_its_job(launch, name, script)
+    return _in_its_job(launch, name, script)
 
 
-def in_its_job(launch: Launch, name: str | None, script: str) -> Launch:
+def for_a_rank(launch: Launch, script: str) -> Launch:
+    """`nandbg run` may have started torchrun on several hosts, before any of them knew the job."""
+    if launch.job or launch.address or launch.launched_as != launch.run or not jobs.spans_hosts():
+        return launch
+    joined = _in_its_job(
+        launch, None if launch.name == _name_of(launch.run) else launch.name, script
+    )
+    with contextlib.suppress(NandbgError, OSError):
+        launch.store.claim(f"ranks of {launch.run}", joined.run)
+    return replace(joined, launched_as=joined.run)
+
+
+def as_its_ranks_had_it(launch: Launch) -> Launch:
+    return replace(launch, run=launch.store.claimed(f"ranks of {launch.run}") or launch.run)
+
+
+def _in_its_job(launch: Launch, name: str | None, script: str) -> Launch:
     """With the run that its job's other launches have. `name` is one that the user gave."""
     store, run, job, continues = launch.store, launch.run, None, None
     with contextlib.suppress(NandbgError, OSError):  # a bad store is reported later

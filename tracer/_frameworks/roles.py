@@ -8,6 +8,7 @@ import traceback
 
 import torch
 
+from nandbg._base.text import slashed
 from nandbg.tracer._journal.journal import LOADER
 
 _PROVISIONAL = ("child", "ray worker")  # such a process may yet show what it is for
@@ -46,7 +47,9 @@ def started_earlier(probe: str) -> list[str]:
 
 def _role_in_ray() -> str | None:
     """Decided by the outermost frame that tells: an algorithm may hold a learner of its own."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    files = [
+        slashed(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe())
+    ]
     for file in reversed(files):
         if file.endswith("/tune/trainable/trainable.py"):
             return None

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from namespaces import loopback_only
-from programs import clean_environment, nandbg, program
+from programs import NANDBG, clean_environment, nandbg, program
 
 from nandbg._store.layout import Store
 
@@ -111,3 +111,25 @@ def test_a_job_outlives_its_keeper_and_nothing_is_lost_when_both_nodes_are_kille
     steps = "SELECT rank, count(*) AS steps FROM steps GROUP BY rank ORDER BY rank"
     assert [row["steps"] for row in from_login(folder, "query", steps)] == [2, 3]
     assert processes(folder) == [(0, "node0", "killed"), (1, "node1", "killed")]
+
+
+def test_torchrun_under_nandbg_run_on_each_host_makes_one_run(folder):
+    (folder / "train.py").write_text(
+        program("""
+            import os
+            weight = nn.Parameter(torch.ones(2))
+            (weight * (os.environ["RANK"] == "0")).sqrt().sum().backward()
+            torch.optim.SGD([weight], 0.01).step()
+        """)
+    )
+    on_each = """
+        for n in 0 1; do
+            unshare --uts sh -c 'hostname node$0; "$@" --node-rank=$0 train.py
+                echo $? >$0.status' $n "$@" &
+        done; wait"""
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    command = [*on("switch"), "sh", "-c", on_each, "sh", NANDBG, "run", "--fail-on-harm", *torchrun]
+    done = subprocess.run(command, cwd=folder, env=clean_environment(), capture_output=True)
+    assert (folder / "1.status").read_text() == "3\n", done.stderr
+    assert [run["verdict"] for run in from_login(folder, "runs")] == ["harmed"]
+    assert processes(folder) == [(0, "node0", "finished"), (1, "node1", "finished")]
