@@ -266,7 +266,8 @@ class _FirstRead:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is not None:
             self._before()
-        return super(self._base, owner if instance is None else instance).__getattribute__
+        reader: Any = owner if instance is None else instance
+        return super(self._base, reader).__getattribute__
 
 
 class _Hook:
