@@ -68,7 +68,7 @@ def project(python, tmp_path_factory):
     for name in ("train.py", "train_ppo.py", "package/train.py"):
         (folder / name).write_text("")
     (folder / "queries.txt").write_text("count ops\n")
-    shutil.copy(EXAMPLE, folder)
+    shutil.copytree(EXAMPLE.parent, folder, dirs_exist_ok=True)
     return folder
 
 
