@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -140,7 +141,10 @@ def test_a_run_is_explained_queried_replayed_and_removed(project, scripts):
     assert (listed["state"], listed["verdict"]) == ("finished", "harmed")
     assert run(project, nandbg, "rm", listed["name"]).returncode == 0
     assert answer(project, scripts, "runs") == []
-    assert [one.suffix for one in (project / ".nandbg/rings").iterdir()] == [".lock"]
+    rings, deadline = project / ".nandbg/rings", time.monotonic() + 60
+    while any(rings.glob("*.gone")) and time.monotonic() < deadline:  # until the shipper lets go
+        time.sleep(0.2)
+    assert [one.suffix for one in rings.iterdir()] == [".lock"]
 
 
 def test_a_sample_is_named_through_a_spawned_worker(project, scripts):

@@ -113,3 +113,7 @@ def end_as_child_did(status: int) -> int:
         signal.signal(-status, signal.SIG_DFL)
     os.kill(os.getpid(), -status)
     return KILLED_BY - status
+
+
+def end_group(leader: subprocess.Popen[str]) -> None:
+    os.killpg(leader.pid, signal.SIGTERM)

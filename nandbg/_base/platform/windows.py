@@ -17,7 +17,7 @@ assert sys.platform == "win32"
 
 _kernel = ctypes.WinDLL("kernel32")
 _THIS_PROCESS = ctypes.c_void_p(-1)
-_DETACHED = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+_DETACHED = subprocess.DETACHED_PROCESS | subprocess.CREATE_NEW_PROCESS_GROUP
 
 
 def memory_bytes() -> int:
@@ -72,10 +72,10 @@ def _start_detached(
 def run_detached(
     command: Sequence[str], environment: Mapping[str, str], log: IO[bytes], timeout: float
 ) -> None:
-    """It returns once the program is in the background, which closes its standard output."""
+    """It returns once the program announces that it is in the background, or ends."""
     output = _start_detached(command, environment, stdout=subprocess.PIPE, stderr=log).stdout
     assert output is not None
-    reader = threading.Thread(target=output.read, daemon=True)
+    reader = threading.Thread(target=output.read, args=[1], daemon=True)
     reader.start()
     reader.join(timeout)
     if reader.is_alive():
@@ -85,6 +85,7 @@ def run_detached(
 
 def go_to_background() -> Callable[[], None]:
     def announce() -> None:
+        os.write(sys.stdout.fileno(), b".")
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
     return announce
@@ -105,3 +106,7 @@ def run_in_our_place(command: Sequence[str], environment: Mapping[str, str]) -> 
 
 def end_as_child_did(status: int) -> int:
     return ctypes.c_int32(status).value  # a crash's status is too large for `sys.exit`
+
+
+def end_group(leader: subprocess.Popen[str]) -> None:
+    leader.terminate()

@@ -13,7 +13,6 @@ import importlib.util
 import os
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -182,7 +181,7 @@ def _failure_of(command: list[str]) -> str | None:
             return str(error)
         finally:
             if process.poll() is None:
-                os.killpg(process.pid, signal.SIGTERM)
+                platform.end_group(process)
     return output if process.returncode else None
 
 
