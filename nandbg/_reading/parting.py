@@ -17,7 +17,7 @@ _STEPS = """
     WHERE process = {process} GROUP BY 1 ORDER BY 1"""
 _OUTPUTS = """
     SELECT id, phase, op, concat_ws('.', nullif(model, module), module), node, output, file, line,
-        norm
+        trim(source), norm
     FROM ops WHERE step = {step} AND id BETWEEN {first} AND {last} AND norm IS NOT NULL
     ORDER BY id"""
 
@@ -52,12 +52,14 @@ def _by_step(source: Source) -> dict[int, list[float]]:
 
 
 def _in_step(new: Source, old: Source, step: int) -> Parting | None:
-    """Outputs are paired by their op and module, since lines may have moved."""
+    """Outputs are paired by their line's text, since it may have moved. Edited lines are as one."""
+    before, after = _outputs(old, step), _outputs(new, step)
+    unedited = {text for *_, text, _ in before} & {text for *_, text, _ in after}
     theirs: dict[tuple[object, ...], list[float]] = {}
-    for _, *key, _, _, norm in _outputs(old, step):
-        theirs.setdefault(tuple(key), []).append(norm)
-    for id, phase, op, module, node, output, file, line, norm in _outputs(new, step):
-        twins = theirs.get((phase, op, module, node, output))
+    for _, *key, _, _, text, norm in before:
+        theirs.setdefault((*key, text in unedited and text), []).append(norm)
+    for id, phase, op, module, node, output, file, line, text, norm in after:
+        twins = theirs.get((phase, op, module, node, output, text in unedited and text))
         if twins and not _are_alike(norm, twins.pop(0)):
             [row] = with_libraries(new, [{"id": id}])
             return Parting(step, phase, node or op, module or None, file, line, row["library"])

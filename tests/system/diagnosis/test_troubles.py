@@ -97,6 +97,13 @@ def test_compare_says_where_two_runs_part(runs):
     assert "agree in all 160 steps" in str(sound.query(f"compare with '{sound.path}'"))
 
 
+def test_compare_is_not_misled_by_an_op_that_only_one_run_has(runs, python, tmp_path):
+    edited = spike().replace("optimizer.zero_grad()", "optimizer.zero_grad(); inputs - 7")
+    with_one_more = nandbg.open(python.run(tmp_path, program(edited)).path)
+    answer = str(with_one_more.query(f"compare with '{runs[0].path}'"))
+    assert "first part at step 80, in forward: sub" in answer
+
+
 def test_compare_names_the_module(python, tmp_path):
     source = spike(value=0).replace("nn.Linear(4, 1))", "nn.LeakyReLU(1.0), nn.Linear(4, 1))")
     change = "model[1].negative_slope = 1 if step < 30 else 0.5; optimizer.zero"
