@@ -34,7 +34,7 @@ import zlib
 weights = torch.cat([parameter.detach().flatten() for parameter in parameters])
 print(zlib.crc32(weights.numpy().tobytes()))
 """
-DOCS_FINGERPRINT = "1440179902"
+DOCS_FINGERPRINT = "1452044159"
 # What the reference pages' examples assume: line 14, op 8812, an encoder, harm at step 412, and a
 # step 1200.
 TRAIN = program("""

@@ -246,6 +246,7 @@ def test_the_store_is_private_and_ignores_itself_in_git(folder, trainer):
     accounts(folder / ".nandbg")  # so that the file exists
     store = Store.at(folder / ".nandbg")
     files = [store.folder, store.socket(), *store.folder.rglob("*")]
+    files = [file for file in files if not file.is_symlink()]  # a link has no mode of its own
     assert [file.name for file in files if file.stat().st_mode & 0o077] == [".gitignore"]
     assert b".nandbg" not in subprocess.check_output(["git", "status", "--short"], cwd=folder)
 
