@@ -74,9 +74,10 @@ lint: $(TEST)
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32 --package nandbg._base.platform
 
+# Once it has inlined them, GCC wrongly sees unset values in torch's and pybind11's small vectors.
 check-native: export XDG_CACHE_HOME := $(abspath $(VENV))/strict
 check-native: $(DEMO)
-	CXXFLAGS=-Werror NANDBG_PROBE=native $(BIN)/nandbg doctor \
+	CXXFLAGS='-Werror -Wno-maybe-uninitialized' NANDBG_PROBE=native $(BIN)/nandbg doctor \
 	    || { cat "$$XDG_CACHE_HOME"/nandbg/*/failed.log; rm -rf "$$XDG_CACHE_HOME"; exit 1; }
 
 setup: $(TEST)

@@ -42,6 +42,7 @@ class Hosts:
 def hosts(folder):
     link = Link()
     yield Hosts(link, folder)
+    nandbg(folder, "daemon", "stop", under=link.on(0))  # each host has its own
     link.close()
 
 

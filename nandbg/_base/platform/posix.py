@@ -21,6 +21,7 @@ assert sys.platform != "win32"
 
 _MAX_SOCKET_PATH = 100  # sun_path holds 107 bytes on Linux and 103 on macOS
 _MADV_POPULATE_WRITE = 23  # the mmap module has no name for it
+_libc = ctypes.CDLL(None)
 _MAP_FIXED = 0x10  # nor for this
 _SIGACTION_BYTES = 512  # more than the struct takes on any system
 _OMP_PAUSE_SOFT = 1
@@ -111,7 +112,7 @@ def prefault(memory: mmap.mmap, start: int, end: int) -> None:
     if sys.platform == "linux":
         start -= start % mmap.PAGESIZE
         address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)) + start)
-        ctypes.CDLL(None).madvise(address, ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
+        _libc.madvise(address, ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
 
 
 # Locks

@@ -106,11 +106,13 @@ inline bool is_ordinary(const at::Tensor& tensor) {
       {c10::DispatchKey::Python, c10::DispatchKey::Negative, c10::DispatchKey::ZeroTensor,
        c10::DispatchKey::Functionalize, c10::DispatchKey::NestedTensor});
   const c10::DispatchKeySet keys = tensor.key_set();
-  if (!keys.has(c10::DispatchKey::Dense) || keys.has_any(odd) || tensor.is_meta()) return false;
+  if (!keys.has(c10::DispatchKey::Dense) || keys.has_any(odd) || tensor.is_meta()) [[unlikely]]
+    return false;
   const c10::Storage& storage = storage_of(tensor);
   if (!storage || !(tensor.is_cpu() || tensor.has_storage())) return false;
   if (!storage.data() && tensor.numel()) return false;
-  if (!is_deferred(tensor)) return row_adder(tensor.scalar_type());
+  if (!is_deferred(tensor)) [[likely]]
+    return row_adder(tensor.scalar_type());
   // Integers are not measured there, and attention's kernels return unsigned ones.
   return !tensor.is_complex() &&
          (row_adder(tensor.scalar_type()) || at::isIntegralType(tensor.scalar_type(), true));
@@ -173,7 +175,8 @@ struct Call {
       for_tensors(input, [&](const at::Tensor& tensor, int) {
         keys = keys | tensor.key_set();
         is_meta |= tensor.is_meta();
-        if (op->effect == Effect::view || is_ordinary(tensor)) return;
+        if (op->effect == Effect::view || is_ordinary(tensor)) [[likely]]
+          return;
         const auto* sparse = as_sparse(tensor);
         are_ordinary &= has_sparse = sparse && is_ordinary(sparse->values());
       });
@@ -185,7 +188,8 @@ struct Call {
     if (op->effect == Effect::view)
       return !op->fresh.empty() && keys.has_any(lazy) ? Handling::inner_ops : Handling::here;
 
-    args.assign(inputs.begin(), inputs.end());
+    args.clear();
+    for (const c10::IValue& input : inputs) args.push_back(input);
     for (const int position : op->reads) collect(args[position], position, read);
     if (op->writes_if < 0 || args[op->writes_if].toBool()) {
       for (const int position : op->writes) collect(args[position], position, written);
@@ -198,6 +202,11 @@ struct Call {
     const size_t mutated = written.size();
     for (Argument& one : written) find_values(one);  // the op may have given it new ones
     for (const int position : op->fresh) collect(results.at(position), -1, written);
+    if (op->per_item || (mutated && mutated < written.size())) [[unlikely]]
+      put_in_order(mutated);
+  }
+
+  [[gnu::noinline]] void put_in_order(size_t mutated) {
     std::rotate(written.begin(), written.begin() + mutated, written.end());
     if (!op->per_item) return;
     const auto by_item = [](const Argument& a, const Argument& b) { return a.item < b.item; };
@@ -209,8 +218,10 @@ struct Call {
 
   // What is measured for an output. A copy from a device may not have reached the host yet.
   const at::Tensor& scanned_for(const Argument& output) const {
-    if (op->source >= 0) return args[op->source].toTensor();
-    if (touched.defined()) return touched;
+    if (op->source >= 0) [[unlikely]]
+      return args[op->source].toTensor();
+    if (touched.defined()) [[unlikely]]
+      return touched;
     const bool is_late = op->non_blocking >= 0 && args[op->non_blocking].toBool() &&
                          output.dense().is_cpu() && read.size() == 1 && !read[0].dense().is_cpu();
     return is_late ? read[0].dense() : output.dense();
@@ -238,7 +249,7 @@ struct Call {
   }
 
   // The operands of one item of a foreach op, or all of them for -1.
-  Reads reads_of(int item) const {
+  [[gnu::noinline]] Reads reads_of(int item) const {
     Reads selected;
     for (size_t first = 0; first < read.size();) {
       const bool is_listed = item >= 0 && read[first].item >= 0;
@@ -282,7 +293,9 @@ struct Call {
   }
 
   void clear() {
-    args.clear(), read.clear(), written.clear(), sparse_values.clear();
+    args.clear(), read.clear(), written.clear();
+    if (!sparse_values.empty()) [[unlikely]]
+      sparse_values.clear();
     overwritten.reset(), touched.reset();
   }
 
@@ -295,7 +308,8 @@ struct Call {
       if (tensor.defined() && !tensor.unsafeGetTensorImpl()->is_wrapped_number())
         visit(tensor, item);
     };
-    if (!value.isList()) return visit_one(value, -1);
+    if (!value.isList()) [[likely]]
+      return visit_one(value, -1);
     int item = 0;
     for (const c10::IValue& one : value.toListRef()) visit_one(one, item++);
   }
@@ -309,7 +323,8 @@ struct Call {
   }
 
   void find_values(Argument& argument) {
-    if (argument.tensor().is_sparse()) find_sparse_values(argument);
+    if (argument.tensor().is_sparse()) [[unlikely]]
+      find_sparse_values(argument);
   }
 
   [[gnu::noinline]] void find_sparse_values(Argument& argument) {

@@ -1,4 +1,7 @@
 // The callbacks that torch runs around every op.
+//
+// Each op pushes this code out of the instruction cache. So branches are marked, here and in what
+// this calls, to keep the common path in as few cache lines as can be.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -16,7 +19,7 @@ inline void end_op(Thread& thread, const at::RecordFunction& function) {
   Call& call = thread.call;
   const uint64_t sequence = at::sequence_number::peek();
   uint64_t first = 0;
-  if (std::uncaught_exceptions() > thread.exceptions) {
+  if (std::uncaught_exceptions() > thread.exceptions) [[unlikely]] {
     if (call.op->effect == Effect::compute) {
       with_python([&] {
         state->python.attr("failed")(call.op->number, call.python_arguments(), call.site.id);
@@ -99,20 +102,22 @@ inline void begin_op(Thread& thread, const at::RecordFunction& function) {
   const bool is_unrecorded = op->effect == Effect::composite || op->effect == Effect::ignore;
   if (is_unrecorded || op->effect == Effect::view || op->returns_what_it_writes)
     spare_results(function);
-  if (tells_nothing(*op, function.inputs(), keys)) {
+  if (tells_nothing(*op, function.inputs(), keys)) [[unlikely]] {
     thread.running = &function, thread.is_passing = true;
     thread.may_save = false;
     if (op->gives_a_number) thread.in_torch_since = 0;  // a hook may be running
     return thread.mute.begin(on_start);
   }
   if (is_unrecorded) return;
-  if (op->effect == Effect::collective) return note_collective(*op, function.inputs());
+  if (op->effect == Effect::collective) [[unlikely]]
+    return note_collective(*op, function.inputs());
   thread.beneath = function.inputs().size() - op->argument_count;
   Call& call = thread.call;
   const Handling handling = call.start(*op, function.inputs().slice(thread.beneath), keys);
-  if (handling == Handling::inner_ops) return call.clear();
+  if (handling == Handling::inner_ops) [[unlikely]]
+    return call.clear();
 
-  if (thread.owner != state)
+  if (thread.owner != state) [[unlikely]]
     thread.owner = state, thread.next_sequence = at::sequence_number::peek(),
     thread.in_torch_since = 0;
   thread.running = &function;
@@ -229,7 +234,8 @@ void timed(Thread& thread, int weight, Action action) {
   const int64_t start = --thread.until_timed ? 0 : nanoseconds();
   const int64_t in_python = thread.stopwatch.in_python;
   guarded(action);
-  if (!start && !thread.stopwatch.in_python) return;
+  if (!start && !thread.stopwatch.in_python) [[likely]]
+    return;
   const bool is_usual = start && thread.stopwatch.in_python == in_python;
   charge(thread.call.site.id, is_usual ? (nanoseconds() - start) * kTimedOneIn * weight : 0);
   if (start) thread.until_timed = kTimedOneIn;
@@ -240,7 +246,7 @@ constexpr int kWeightOfAStart = 3;
 
 inline std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& function) {
   Thread& thread = this_thread();
-  if (thread.running) {
+  if (thread.running) [[unlikely]] {
     if (thread.may_save && !thread.saving) begin_saving(thread, function);
   } else if (!thread.is_hidden && state->recording.load(std::memory_order_relaxed)) {
     timed(thread, kWeightOfAStart, [&] { begin_op(thread, function); });
@@ -250,7 +256,7 @@ inline std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& f
 
 inline void on_end(const at::RecordFunction& function, at::ObserverContext*) {
   Thread& thread = this_thread();
-  if (thread.saving == &function) {
+  if (thread.saving == &function) [[unlikely]] {
     if (state->recording && thread.owner == state) guarded([&] { end_saving(thread, function); });
     thread.saving = nullptr;
   }

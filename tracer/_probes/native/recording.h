@@ -97,7 +97,7 @@ inline StorageState& set_writer(
 inline Measured measured(const at::Tensor& scanned, bool defers, const Argument* output = nullptr) {
   Measured found;
   const bool is_new = !output || output->position < 0 || &scanned != &output->dense();
-  if (!defers) {
+  if (!defers) [[likely]] {
     found.record.stats = scan(scanned, &found.has_plus_inf);
     found.record.flags = found.record.stats.flags();
   } else if (const auto pending = defer(scanned, is_new, !output, !output || output->item < 0)) {
@@ -162,14 +162,15 @@ inline c10::SmallVector<Argument*, 8> look_up(Call& call) {
   for (Argument& read : call.read) {
     const StorageState& storage = state->storages.of(read.dense());
     read.writer = storage.writer;
-    if (!storage.writer || storage.marks.is_set || is_unwritten(storage, read.dense()))
+    if (!storage.writer || storage.marks.is_set || is_unwritten(storage, read.dense())) [[unlikely]]
       unusual.push_back(&read);
   }
   for (Argument& mutated : call.written) {
     const StorageState& storage = state->storages.of(mutated.dense());
     mutated.writer = storage.writer;
     const bool is_left = is_unwritten(storage, mutated.dense()) && !call.writes_all_of(mutated);
-    if (storage.marks.is_set || is_left) unusual.push_back(&mutated);
+    if (storage.marks.is_set || is_left) [[unlikely]]
+      unusual.push_back(&mutated);
   }
   return unusual;
 }
@@ -218,7 +219,7 @@ inline bool begin_overwriting(Thread& thread, const Argument& mutated) {
   Call& call = thread.call;
   const at::Tensor& tensor = mutated.dense();
   if (call.op->source >= 0 || is_deferred(tensor) || !call.is_read(mutated)) return false;
-  if (call.may_touch_little()) {
+  if (call.may_touch_little()) [[unlikely]] {
     const bool has_tally = [&] {
       const Lock lock(state->mutex);
       return state->storages.of(tensor).tally.credit > 0;
@@ -234,7 +235,7 @@ inline bool begin_overwriting(Thread& thread, const Argument& mutated) {
     return thread.needs_python = true;
   const bool is_in_doubt = mutated.label && !state->is_ruined && !call.non_finite_numbers();
   if ((call.op->risky_in_place || is_in_doubt) && call.written.size() == 1 &&
-      tensor.numel() <= kSmallOperand) {
+      tensor.numel() <= kSmallOperand) [[unlikely]] {
     const c10::impl::ExcludeDispatchKeyGuard below(kAboveTheKernel);
     call.overwritten = tensor.clone();
   }
@@ -244,7 +245,8 @@ inline bool begin_overwriting(Thread& thread, const Argument& mutated) {
 inline void release_what_it_writes(const Call& call) {
   bool is_due = false;
   for (const Argument& mutated : call.written) {
-    if (is_deferred(mutated.dense())) is_due |= release_holds(mutated.dense(), call.op->source < 0);
+    if (is_deferred(mutated.dense())) [[unlikely]]
+      is_due |= release_holds(mutated.dense(), call.op->source < 0);
   }
   if (is_due) measure_held();
 }
@@ -260,7 +262,8 @@ inline void begin_compute(Thread& thread) {
   bool needs_copy = thread.needs_python || (thread.touches_marked && begin_on_marked(thread));
   for (const Argument& mutated : call.written)
     needs_copy = needs_copy || begin_overwriting(thread, mutated);
-  if (!needs_copy) return;
+  if (!needs_copy) [[likely]]
+    return;
   ++state->fallbacks;
   with_python([&] {
     py::object kept =
@@ -313,11 +316,15 @@ inline uint64_t write_records(
     record.output = output.item < 0 ? i : output.item + output.index;
     if (call.site.in_node && thread.node.record)
       record.link = state->ring.position() - thread.node.record;
-    if (record.kind == Kind::pending) complete_pending(call, output, record.pending);
-    if (outcomes) record.flags |= (*outcomes)[i].flags;
-    if (output.item >= 0 || i == 0) {
+    if (record.kind == Kind::pending) [[unlikely]]
+      complete_pending(call, output, record.pending);
+    if (outcomes) [[unlikely]]
+      record.flags |= (*outcomes)[i].flags;
+    if (output.item >= 0) [[unlikely]] {
       inputs.clear();
       for (const Argument* read : call.reads_of(output.item)) inputs.push_back(read->writer);
+    } else if (i == 0) {
+      for (const Argument& read : call.read) inputs.push_back(read.writer);
     }
     if (call.site.is_forward && can_be_non_finite(output.dense()))
       state->has_far_values |= is_far(call, record, inputs);
@@ -326,12 +333,13 @@ inline uint64_t write_records(
                             ? tally_after(thread, output, record.stats)
                             : Tally{};
     set_writer(output.dense(), id, call.writes_its_view(), record.known_stats()).tally = tally;
-    if (outcomes)
+    if (outcomes) [[unlikely]]
       apply(
           std::move((*outcomes)[i]), output.dense(), call.writes_all_of(output), id, call.site.id);
     first = first ? first : id;
   }
-  if (thread.start) state->routine_starts.insert(thread.start);
+  if (thread.start) [[unlikely]]
+    state->routine_starts.insert(thread.start);
   return first;
 }
 
@@ -341,7 +349,8 @@ inline std::optional<uint64_t> record_compute(Thread& thread) {
   c10::SmallVector<Measured, 4> results;
   const auto is_odd = [](const Argument& output) { return !is_ordinary(output.dense()); };
   if (std::any_of(call.written.begin(), call.written.end(), is_odd)) return std::nullopt;
-  if (call.may_touch_little()) call.touched = touched_part(call);
+  if (call.may_touch_little()) [[unlikely]]
+    call.touched = touched_part(call);
   bool is_unusual = thread.touches_marked, is_any_deferred = false;
   for (const Argument& output : call.written) {
     const at::Tensor& scanned = call.scanned_for(output);
@@ -349,7 +358,8 @@ inline std::optional<uint64_t> record_compute(Thread& thread) {
     // Deferred statistics come too late to ask whether such a number was a mask or a fault.
     if (defers && (is_unusual || call.non_finite_numbers())) return std::nullopt;
     if (const auto stats =
-            defers || is_unusual ? std::nullopt : derived(call, output, thread.in_torch_since)) {
+            defers || is_unusual ? std::nullopt : derived(call, output, thread.in_torch_since))
+        [[unlikely]] {
       results.emplace_back().record.stats = *stats;
     } else {
       results.push_back(measured(scanned, defers, &output));
@@ -357,7 +367,8 @@ inline std::optional<uint64_t> record_compute(Thread& thread) {
     place(results.back().record, call.site.id, output.tensor());
     is_unusual |= results.back().record.flags, is_any_deferred |= defers;
   }
-  if (!is_unusual) return write_records(thread, results, nullptr);
+  if (!is_unusual) [[likely]]
+    return write_records(thread, results, nullptr);
   for (const Argument& read : call.read) is_any_deferred |= is_deferred(read.dense());
   if (is_any_deferred || (call.touched.defined() && results[0].record.flags)) return std::nullopt;
   auto outcomes = routine_outcomes(call, results, thread.sightings);

@@ -106,9 +106,16 @@ class Ring {
 
   // With the continuation records that its inputs need.
   uint64_t append(Record record, c10::ArrayRef<uint64_t> inputs) {
-    const size_t count = std::min<size_t>(inputs.size(), kMaxInputs);
-    std::copy_n(inputs.begin(), std::min<size_t>(count, kInlineInputs), record.inputs);
+    for (size_t i = 0; i < kInlineInputs; ++i) record.inputs[i] = i < inputs.size() ? inputs[i] : 0;
     const uint64_t id = append(c10::ArrayRef<Record>(record));
+    if (inputs.size() > kInlineInputs) [[unlikely]]
+      continue_with(record, inputs);
+    return id;
+  }
+
+ private:
+  [[gnu::noinline]] void continue_with(const Record& record, c10::ArrayRef<uint64_t> inputs) {
+    const size_t count = std::min<size_t>(inputs.size(), kMaxInputs);
     for (size_t start = kInlineInputs; start < count; start += kInlineInputs) {
       Record more;
       more.kind = record.kind == Kind::node ? Kind::more_links : Kind::more_inputs;
@@ -117,10 +124,8 @@ class Ring {
           inputs.begin() + start, std::min<size_t>(count - start, kInlineInputs), more.inputs);
       append(c10::ArrayRef<Record>(more));
     }
-    return id;
   }
 
- private:
   uint64_t* header_ = nullptr;
   Record* records_ = nullptr;
 };

@@ -30,7 +30,8 @@ namespace py = pybind11;
 class Mutex {
  public:
   void lock() {
-    while (taken_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+    while (taken_.exchange(true, std::memory_order_acquire)) [[unlikely]]
+      std::this_thread::yield();
   }
   void unlock() { taken_.store(false, std::memory_order_release); }
 

@@ -35,7 +35,8 @@ void add_converted(
 
 template <class T>
 void add_floats(Totals& totals, Element as, const char* data, int64_t stride, int64_t count) {
-  if (stride == sizeof(T)) return add_elements(totals, as, data, count);
+  if (stride == sizeof(T)) [[likely]]
+    return add_elements(totals, as, data, count);
   add_converted<T, T>(totals, as, data, stride, count, [](T x) { return x; });
 }
 
@@ -105,7 +106,7 @@ inline Totals totals_of(const at::Tensor& tensor, AddRow add) {
   TORCH_CHECK(tensor.is_cpu(), "a tensor on ", tensor.device(), " was scanned on the host");
   const int64_t count = tensor.numel();
   const bool is_for_one_thread = count < 2 * kParallelGrain || at::get_num_threads() == 1;
-  if (!is_for_one_thread || !tensor.is_non_overlapping_and_dense())
+  if (!is_for_one_thread || !tensor.is_non_overlapping_and_dense()) [[unlikely]]
     return totals_by_rows(tensor, add);
   Totals totals;
   add(totals, static_cast<const char*>(tensor.const_data_ptr()), tensor.element_size(), count);
@@ -130,7 +131,7 @@ inline Totals totals_of(const at::Tensor& tensor, AddRow add) {
   const AddRow add = row_adder(tensor.scalar_type());
   const auto strides = tensor.strides();
   Totals totals;
-  if (count > kGathered && std::count(strides.begin(), strides.end(), 0)) {
+  if (count > kGathered && std::count(strides.begin(), strides.end(), 0)) [[unlikely]] {
     const at::Tensor distinct = distinct_elements(tensor);
     totals = totals_of(distinct, add).repeated(count / distinct.numel());
   } else {

@@ -97,7 +97,8 @@ class Taper {
  private:
   template <class AddDense>
   void add_tensor(const at::Tensor& tensor, AddDense add_dense) {
-    if (!tensor.is_sparse()) return add_dense(tensor);
+    if (!tensor.is_sparse()) [[likely]]
+      return add_dense(tensor);
     const at::SparseTensorImpl& sparse = *as_sparse(tensor);
     words_.add(Tag::sparse, sparse.coalesced());
     add_dense(sparse.indices()), add_dense(sparse.values());
@@ -107,7 +108,8 @@ class Taper {
   void add_operand(const at::Tensor& tensor, bool is_read, bool is_picked) {
     if (is_read && is_shared(tensor) && add_copy(tensor, is_picked)) return;
     TapeMark& mark = state->storages.of(tensor).tape;
-    if (!is_known(mark)) take_in(tensor.storage(), mark, is_read);
+    if (!is_known(mark)) [[unlikely]]
+      take_in(tensor.storage(), mark, is_read);
     if (mark.held >= 0) tape_.kept.outside[mark.held].is_read |= is_read;
     add_view(words_, tensor, mark.id, tensor.storage_offset());
   }
@@ -273,10 +275,11 @@ inline void begin_taping(
     bool is_taped, bool touches_marked) {
   Tape& tape = state->tape;
   const bool is_long = tape.work > kWorkOfAStretch && (!tape.is_open || tape.may_cut);
-  if (is_long || tape.bytes() > tape.allowance) look_at_the_stretch(args, touches_marked);
+  if (is_long || tape.bytes() > tape.allowance) [[unlikely]]
+    look_at_the_stretch(args, touches_marked);
   at::Tensor random;
   c10::IValue device;
-  if (is_taped && (!op || op->draws)) {
+  if (is_taped && (!op || op->draws)) [[unlikely]] {
     std::tie(device, random) = random_state_for(args);
     is_taped = random.defined();
   }
@@ -291,7 +294,8 @@ inline void begin_taping(
       is_taped = is_taped && !taper.is_better_unseen(*tensor, are_read, op && op->source >= 0);
     if (is_taped) {
       taper.add_value(device, false, false);
-      if (random.defined()) taper.add_state(random);
+      if (random.defined()) [[unlikely]]
+        taper.add_state(random);
       draft.words.add(Tag::list, args.size());
     }
     for (size_t at = 0; is_taped && at < args.size(); ++at)
@@ -322,7 +326,7 @@ inline void end_taping(
   const Lock lock(state->mutex);
   Tape& tape = state->tape;
   if (made_node) tape.is_open = true, tape.may_cut = false;
-  if (draft.reel != tape.reel) {
+  if (draft.reel != tape.reel) [[unlikely]] {
     for (const auto& [position, value] : written) {
       if (position < 0) written_unseen(*value);
     }
