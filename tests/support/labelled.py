@@ -16,7 +16,7 @@ from programs import CASES
 
 FOLDER = CASES / "causes"
 LABELS = tomllib.loads((FOLDER / "cases.toml").read_text())
-FRAMEWORKS = r"stable_baselines3|transformers|accelerate|lightning|torch\.compile"
+FRAMEWORKS = r"gymnasium|stable_baselines3|transformers|accelerate|lightning|torch\.compile"
 SOURCES = {name: (FOLDER / f"{name}.py").read_text() for name in LABELS}
 ON_A_STACK = [name for name, source in SOURCES.items() if re.search(FRAMEWORKS, source)]
 ON_TORCH_ALONE = [name for name in LABELS if name not in ON_A_STACK]
