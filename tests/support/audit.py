@@ -40,7 +40,8 @@ def _audit(captures):
         }
     compared = [view for view in wanted if view.storage in written]
     same = [torch.equal(_bits(machine.heap.tensor(view)), _bits(wanted[view])) for view in compared]
-    print("identical" if len(same) > 1 and all(same) else "different", flush=True)
+    verdict = "identical" if len(same) > 1 and all(same) else "different"
+    print(f" {verdict} ", flush=True)  # the spaces keep it apart from what another rank prints
 
 
 def _after_update(self, was_skipped, original=keeper.Keeper.after_update):
