@@ -41,7 +41,7 @@ def _audit(captures):
     compared = [view for view in wanted if view.storage in written]
     same = [torch.equal(_bits(machine.heap.tensor(view)), _bits(wanted[view])) for view in compared]
     verdict = "identical" if len(same) > 1 and all(same) else "different"
-    print(f" {verdict} ", flush=True)  # the spaces keep it apart from what another rank prints
+    print(f"{verdict}\n", end="", flush=True)  # one write, so no other rank's lands inside it
 
 
 def _after_update(self, was_skipped, original=keeper.Keeper.after_update):

@@ -247,7 +247,7 @@ def test_a_healthy_step_replays_bit_for_bit(train, workload):
 step = workloads.{workload}()
 for _ in range(4):
     step()""")
-    assert result.stdout == " identical \n identical \n"
+    assert result.stdout == "identical\nidentical\n"
 
 
 @pytest.mark.parametrize("probe", ["native"])
